@@ -1,0 +1,1 @@
+"""Frozen models of everything that crosses a boundary: options, events and reports."""
