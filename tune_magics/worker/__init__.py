@@ -1,0 +1,1 @@
+"""The worker process: the only home of torch, transformers, peft and llama_cpp."""

@@ -1,0 +1,222 @@
+"""The one place where an example becomes tokens and a loss mask.
+
+Each answer is trained on exactly the prompt that inference would build for it. Where a template
+rewrites earlier turns (Qwen3 drops their reasoning), a conversation therefore gives several sequences.
+"""
+
+import os
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+
+from tune_magics.errors import TuneError
+from tune_magics.specs.base import Example, Message
+from tune_magics.specs.model import ChatFormat
+
+# Unicode noncharacters, which are reserved for a program's own use.
+TOKEN_BREAK = "\ufdd0"
+ANCHOR = "\ufdd1"
+
+FILL_IN_TOKENS = [
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+]
+
+
+class TemplateRefusal(Exception):
+    """The model's template rejects one conversation, for example over the order of its roles."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    ids: Sequence[int]
+    trained: bytes
+    """1 where the token is a prediction target."""
+
+    @classmethod
+    def of(cls, context: Sequence[int], targets: Sequence[int]) -> "TokenSequence":
+        return cls(array("i", [*context, *targets]), bytes(len(context)) + b"\1" * len(targets))
+
+    def cut(self, length: int) -> "TokenSequence":
+        return TokenSequence(self.ids[:length], self.trained[:length])
+
+    @property
+    def target_count(self) -> int:
+        return self.trained.count(1)
+
+
+Row = list[TokenSequence]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One answer and the prompt that leads to it."""
+
+    prompt_text: str
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    messages: list[Message] | None = None
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, chat_format: ChatFormat) -> None:
+        self.tokenizer = tokenizer
+        self.format = chat_format
+        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens))
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special} | set(chat_format.stop_tokens)
+        self.special_pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+
+    def render(self, example: Example) -> Row:
+        row: Row = []
+        for turn in self.turns(example):
+            sequence = TokenSequence.of(turn.prompt_ids, turn.answer_ids)
+            if row and len(row[-1].ids) <= len(turn.prompt_ids) and _continues(sequence, row[-1]):
+                earlier = row.pop().trained
+                sequence = TokenSequence(sequence.ids, earlier + sequence.trained[len(earlier) :])
+            row.append(sequence)
+        return row
+
+    def turns(self, example: Example) -> list[Turn]:
+        if "text" in example:
+            return [self._text_turn(example["text"])]
+        if "middle" in example:
+            return [self._fill_in_turn(self._as_text(example))]
+        messages, tools = self._as_text(example["messages"]), self._as_text(example.get("tools"))
+        try:
+            return self._chat_turns(messages, tools)
+        except TemplateRefusal:
+            if not any("tool_calls" in message for message in messages):
+                raise
+            return self._chat_turns(_with_call_ids(messages), tools)
+
+    def prompt_ids(self, messages: list[Message], **template_options: Any) -> list[int]:
+        """The prompt for the next answer, as chat sends it."""
+        return self._encode(self._apply(self._as_text(messages), None, True, **template_options))
+
+    def _chat_turns(self, messages: list[Message], tools: Any) -> list[Turn]:
+        turns = []
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and index > 0:
+                prompt = self._apply(messages[:index], tools, True)
+                answer = self._answer_text(prompt, messages[:index], message, tools)
+                prompt_ids = self._encode(prompt)
+                answer_ids = self._encode_after(prompt, prompt_ids, answer)
+                turns.append(Turn(prompt, prompt_ids, answer_ids, messages[:index]))
+        return turns
+
+    def _answer_text(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
+        whole = self._apply([*before, message], tools, False)
+        if not whole.startswith(prompt):
+            # Once an answer follows, the template writes the earlier turns differently (Mistral moves
+            # the system prompt), so compare only what comes after the last of them.
+            anchored = [*before[:-1], before[-1] | {"content": before[-1]["content"] + ANCHOR}]
+            prompt = self._apply(anchored, tools, True).rpartition(ANCHOR)[2]
+            whole = self._apply([*anchored, message], tools, False).rpartition(ANCHOR)[2]
+        answer = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+        if prompt.rstrip().endswith("<think>") and "</think>" not in answer:
+            # The prompt opens a reasoning block that the template leaves out of finished turns.
+            reasoning, closed, _ = message["content"].partition("</think>")
+            reasoning = reasoning.replace("<think>", "") if closed else message.get("reasoning_content", "")
+            answer = f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
+        terminator = self.format.stop_tokens[0]
+        return answer.partition(terminator)[0] + terminator
+
+    def _text_turn(self, text: str) -> Turn:
+        # Plain text is often a conversation that its author templated, so special tokens stay special.
+        bos, eos = self.format.bos_token, self.format.eos_token
+        if self.format.adds_bos and not text.startswith(bos):
+            text = bos + text
+        ids = self._encode(text if text.rstrip().endswith(self.format.stop_tokens) else text + eos)
+        return Turn(self.tokenizer.decode(ids[:1]), ids[:1], ids[1:])
+
+    def _fill_in_turn(self, example: Example) -> Turn:
+        known = self.tokenizer.get_added_vocab()
+        markers = next((tokens for tokens in FILL_IN_TOKENS if all(token in known for token in tokens)), None)
+        if markers is None:
+            raise TuneError(
+                "These rows are prefix/middle/suffix, but this model has no fill-in-the-middle tokens.",
+                "Choose a model that has them, such as Qwen/Qwen2.5-Coder-0.5B or ibm-granite/granite-4.0-350m.",
+            )
+        bos = self.format.bos_token if self.format.adds_bos else ""
+        prompt = bos + markers[0] + example["prefix"] + markers[1] + example["suffix"] + markers[2]
+        prompt_ids = self._encode(prompt)
+        answer_ids = self._encode_after(prompt, prompt_ids, example["middle"] + self.format.eos_token)
+        return Turn(prompt, prompt_ids, answer_ids)
+
+    def _apply(self, messages: list[Message], tools: Any, open_answer: bool, **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self.format.template,
+                add_generation_prompt=open_answer,
+                tokenize=False,
+                **options,
+            )
+        except (TemplateError, TypeError) as error:
+            raise TemplateRefusal(str(error)) from None
+
+    def _as_text(self, value: Any) -> Any:
+        """Break up special tokens that someone typed, so that they cannot end or forge a turn."""
+        if isinstance(value, str):
+            return self.special_pattern.sub(lambda token: token[0][0] + TOKEN_BREAK + token[0][1:], value)
+        if isinstance(value, list):
+            return [self._as_text(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self._as_text(item) for key, item in value.items()}
+        return value
+
+    def _encode(self, text: str) -> list[int]:
+        first, *rest = text.split(TOKEN_BREAK)
+        ids: list[int] = self.tokenizer.encode(first, add_special_tokens=False)
+        while self.format.bos_token and ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            del ids[0]
+        for piece in rest:
+            ids += self._encode_inside(piece)
+        return ids
+
+    def _encode_after(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
+        together = self._encode(prompt + answer)
+        if together[: len(prompt_ids)] == prompt_ids:
+            return together[len(prompt_ids) :]
+        # A token spans the boundary. At inference the prompt's tokens are already fixed, so they win.
+        return [token for piece in answer.split(TOKEN_BREAK) for token in self._encode_inside(piece)]
+
+    def _encode_inside(self, text: str) -> list[int]:
+        """Encode text that continues other text, without the space that SentencePiece puts at a start."""
+        for lead in ("\0", self.format.eos_token):
+            lead_ids = self.tokenizer.encode(lead, add_special_tokens=False)
+            ids = self.tokenizer.encode(lead + text, add_special_tokens=False)
+            if ids[: len(lead_ids)] == lead_ids:
+                break
+        return ids[len(lead_ids) :]
+
+
+def _continues(sequence: TokenSequence, earlier: TokenSequence) -> bool:
+    return sequence.ids[: len(earlier.ids)] == earlier.ids
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Give tool calls the nine-character ids that Mistral's template insists on."""
+    renamed: list[Message] = []
+    waiting: list[tuple[str | None, str]] = []
+    made = 0
+    for message in messages:
+        if message.get("tool_calls"):
+            calls = [call | {"id": f"call{made + n:05d}"} for n, call in enumerate(message["tool_calls"])]
+            made += len(calls)
+            waiting = [(old.get("id"), new["id"]) for old, new in zip(message["tool_calls"], calls, strict=True)]
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and waiting:
+            answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            message = message | {"tool_call_id": answered[1]}
+        renamed.append(message)
+    return renamed
