@@ -1,0 +1,66 @@
+"""Puts beside the GGUFs everything that someone needs to run and to trust them."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from tune_magics.bundle.card import model_card
+from tune_magics.bundle.go_template import go_template
+from tune_magics.bundle.modelfile import modelfile, modelfile_limits, modelfile_names
+from tune_magics.bundle.scripts import ollama_name, powershell_script, sh_script
+from tune_magics.bundle.translation import translate
+from tune_magics.errors import writing_to
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.export import GgufFile, Provenance
+from tune_magics.specs.model import ChatFormat
+
+_CHECKSUMS = "SHA256SUMS"
+
+
+def write_bundle(
+    folder: Path,
+    files: Sequence[GgufFile],
+    chat_format: ChatFormat,
+    provenance: Provenance,
+    reporter: Reporter,
+) -> None:
+    """Write the Modelfiles, the install scripts, the card, and checksums of all that `folder` then holds."""
+    reporter.phase("Writing the Modelfile")
+    translation = translate(chat_format)
+    template = go_template(translation, chat_format.system)
+    limits = [*translation.limits, *modelfile_limits(chat_format)]
+    for limit in limits:
+        reporter.notice(limit)
+
+    name = ollama_name(provenance.name)
+    modelfiles = modelfile_names(files)
+    texts = {
+        filename: modelfile(file, chat_format, template, provenance.context_length)
+        for filename, file in modelfiles.items()
+    }
+    texts["README.md"] = model_card(folder, files, chat_format, provenance, limits)
+    digests = _digest_files(folder, reporter)
+    texts["install.sh"] = sh_script(name, modelfiles, digests)
+    # Without a byte order mark, Windows PowerShell reads a script in the system's code page.
+    texts["install.ps1"] = "\ufeff" + powershell_script(name, modelfiles, digests)
+    digests |= {filename: hashlib.sha256(text.encode()).hexdigest() for filename, text in texts.items()}
+    texts[_CHECKSUMS] = "".join(f"{digests[filename]}  {filename}\n" for filename in sorted(digests))
+
+    with writing_to(folder):
+        for filename, text in texts.items():
+            (folder / filename).write_bytes(text.encode())
+
+
+def _digest_files(folder: Path, reporter: Reporter) -> dict[str, str]:
+    paths = [path for path in folder.rglob("*") if path.is_file() and path != folder / _CHECKSUMS]
+    total, done = sum(path.stat().st_size for path in paths), 0
+    digests = {}
+    for path in paths:
+        digest = hashlib.sha256()
+        with path.open("rb") as stream:
+            while chunk := stream.read(1 << 22):
+                digest.update(chunk)
+                done += len(chunk)
+                reporter.phase("Computing checksums", done, total)
+        digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    return digests
