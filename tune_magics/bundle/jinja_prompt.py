@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -20,6 +21,8 @@ class JinjaPrompt:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
+        # Dates are pinned already, but Llama 3.2 writes another one unless this function exists.
+        environment.globals["strftime_now"] = datetime.now().strftime
         self.template = environment.from_string(chat_format.template)
         self.chat_format = chat_format
 
