@@ -44,6 +44,8 @@ class OllamaServer:
             "OLLAMA_MODELS": str(self.home / "models"),
             "OLLAMA_HOST": self.address,
             "OLLAMA_NO_CLOUD": "1",
+            "POWERSHELL_TELEMETRY_OPTOUT": "1",
+            "POWERSHELL_UPDATECHECK": "Off",
             "OLLAMA_MAX_LOADED_MODELS": "1",
         }
         self.log = self.home / "server.log"
@@ -66,10 +68,10 @@ class OllamaServer:
             survivor.kill()
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def run(self, *command):
+    def run(self, *command, **env):
         """Run a command that talks to this server."""
         return subprocess.run(
-            command, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
+            command, env=self.env | env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
         )
 
     def create(self, bundle_folder, name, *quant):

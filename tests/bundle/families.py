@@ -1,0 +1,66 @@
+"""Each family's template on a tiny random model of its architecture."""
+
+import tempfile
+from pathlib import Path
+
+from tests.bundle.samples import LLAMA2_TEMPLATE, PROVENANCE, SYSTEM_LAST_TEMPLATE, Notices
+from tests.tiny import tiny_model, tiny_tokenizer, trl_template
+from tune_magics.worker.export.pipeline import export_ggufs
+from tune_magics.worker.export.reference import Case, record_reference
+from tune_magics.worker.export.trained import TrainedModel
+
+# Name: (architecture, the tiny tokenizer with its special tokens or a hub id, a template to replace its own).
+FAMILIES = {
+    "llama2": ("llama", None, LLAMA2_TEMPLATE),
+    "llama3": ("llama", "llama3", None),
+    "llama3_1": ("llama", "llama3_1", None),
+    "llama3_2": ("llama", "llama3_2", None),
+    "mistral": ("mistral", "mistral", None),
+    "mistral_v2": ("mistral", "mistral_v2", None),
+    "mistral_v3": ("mistral", "mistral_v3", None),
+    "mistral_system_last": ("mistral", "mistral", SYSTEM_LAST_TEMPLATE),
+    "qwen2": ("qwen2", "qwen2_5", trl_template("qwen2")),
+    "qwen2_5": ("qwen2", "qwen2_5", None),
+    "qwen3": ("qwen3", "qwen3", None),
+    "gemma2": ("gemma2", "gemma", None),
+    "gemma3": ("gemma3_text", "gemma3", None),
+    "phi3": ("phi3", "phi3_5", trl_template("phi3")),
+    "phi3_5": ("phi3", "phi3_5", None),
+    "phi4": ("phi3", "smollm2", trl_template("phi4")),
+    "phi4_mini": ("phi3", "phi4_mini", None),
+    "smollm2": ("llama", "smollm2", None),
+    "smollm3": ("smollm3", "HuggingFaceTB/SmolLM3-3B", None),
+    "granite4": ("granite", "ibm-granite/granite-4.0-350m", None),
+    "plain": ("llama", None, None),
+}
+
+
+def family_tokenizer(family):
+    from transformers import AutoTokenizer
+
+    _, source, template = FAMILIES[family]
+    tokenizer = AutoTokenizer.from_pretrained(source) if "/" in (source or "") else tiny_tokenizer(source)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return tokenizer
+
+
+def save_gguf(path, model, tokenizer, chat_format):
+    """Export a model as it stands, the way a run's model is exported."""
+    messages = [{"role": "user", "content": "When is the ferry?"}]
+    prompt = tokenizer.apply_chat_template(
+        messages, chat_template=chat_format.template, tokenize=False, add_generation_prompt=True
+    )
+    stop_ids = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens))
+    case = Case(messages, None, tokenizer.encode(prompt, add_special_tokens=False), stop_ids[:1], prompt)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        record_reference(model.eval(), [case], [], stop_ids, True, folder / "reference", Notices())
+        trained = TrainedModel(folder, folder, folder / "reference", chat_format, PROVENANCE)
+        [file] = export_ggufs(trained, ["f16"], path.parent, Notices())
+    (path.parent / file.name).rename(path)
+
+
+def save_tiny_gguf(path, family, tokenizer, chat_format):
+    save_gguf(path, tiny_model(FAMILIES[family][0], tokenizer), tokenizer, chat_format)
