@@ -1,0 +1,124 @@
+"""Data that has been read and checked, and what can be asked of it."""
+
+import json
+import os
+import uuid
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tune_magics import units
+from tune_magics.data.findings import ProblemLog
+from tune_magics.data.fingerprints import Fingerprints, Indices, first_equal
+from tune_magics.data.rows import Flaw
+from tune_magics.data.spool import LazyList, Spool
+from tune_magics.errors import TuneError, writing_to
+from tune_magics.specs.base import Example
+from tune_magics.specs.data import DataSummary, Problem
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckedData:
+    """Other packages use `summary`, `digest`, `examples`, `problems`, `locate` and `flagged`."""
+
+    summary: DataSummary
+    digest: str
+    """SHA-256 of the source and of the examples made from it."""
+    encoded: Spool
+    """Each example as JSON."""
+    places: "array[int]"
+    log: ProblemLog
+    fingerprints: Fingerprints
+    resembles: Indices
+    """For each example, an earlier near duplicate, or else itself."""
+    label_numbers: "array[int] | None"
+    paths: tuple[Path, ...]
+
+    @property
+    def examples(self) -> Sequence[Example]:
+        encoded = self.encoded
+        return LazyList(len(encoded), lambda index: json.loads(encoded[index]))
+
+    @cached_property
+    def problems(self) -> Sequence[Problem]:
+        """In line order, after those of the data as a whole."""
+        return self.log.problems()
+
+    def locate(self, index: int) -> tuple[int, str | None]:
+        """The line of an example, and its file when there are several."""
+        return self.log.locate(self.places[index])
+
+    def flagged(self, code: str) -> Sequence[int]:
+        """The indices of the examples that have this finding."""
+        return self.log.flagged(code)
+
+    def __repr__(self) -> str:
+        return f"<CheckedData {self.summary.source}: {units.count(self.summary.rows, 'row')}>"
+
+
+def with_overlap(train: CheckedData, held_out: CheckedData) -> CheckedData:
+    """`train` with a finding for each row whose prompt is also held out. `train` itself is unchanged."""
+    ours = np.asarray(train.fingerprints.prompt)
+    theirs, first = np.unique(np.asarray(held_out.fingerprints.prompt), return_index=True)
+    log = train.log.without("overlap")
+    for index in np.flatnonzero(np.isin(ours, theirs)).tolist():
+        line, file = held_out.locate(first[np.searchsorted(theirs, ours[index])])
+        message = f"Also held out, on line {line:,} of {file or held_out.summary.source}."
+        log.add(Flaw("overlap", message), train.places[index], index)
+    return replace(train, log=log, summary=train.summary.model_copy(update={"findings": log.findings()}))
+
+
+def require_trainable(data: CheckedData) -> None:
+    """Stop when the data was probably misread. A handful of bad rows proves nothing, even in a small file."""
+    skipped, total = data.summary.skipped, data.summary.skipped + data.summary.rows
+    if (skipped >= 5 and skipped > total / 2) or (skipped >= 20 and skipped > total / 5):
+        raise TuneError(
+            f"{skipped:,} of the {total:,} rows of {data.summary.source} cannot be used, so it was probably "
+            f"misread (as {data.summary.format}; {data.summary.shape}).\n{first_errors(data.log)}",
+            "Mend the rows, or name the columns with --columns. To train on the usable rows alone, "
+            "write them out with `check --fix OUT.jsonl` and train on that file.",
+        )
+
+
+def first_errors(log: ProblemLog) -> str:
+    errors = [
+        problem for finding in log.findings() if finding.severity == "error" for problem in finding.examples
+    ]
+    errors.sort(key=lambda problem: (problem.file or "", problem.line or 0))
+    return "\n".join(
+        f"  {f'{error.file}, ' if error.file else ''}line {error.line}: {error.message}"
+        for error in errors[:5]
+    )
+
+
+def write_fixed(data: CheckedData, out: Path) -> int:
+    """Write the usable examples as JSONL, each once, and give their number."""
+    out = out.expanduser()
+    with writing_to(out):
+        if out.exists() and any(path.exists() and out.samefile(path) for path in data.paths):
+            raise TuneError(
+                f"{out} is the data itself, which is never changed.", "Give --fix another file name."
+            )
+        rows = np.unique(first_equal(data.fingerprints.whole)).tolist()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draft = out.parent / f".{uuid.uuid4().hex}.partial"
+        try:
+            with draft.open("wb") as stream:
+                stream.writelines(_on_one_line(data.encoded[row]) for row in rows)
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(out)
+        finally:
+            draft.unlink(missing_ok=True)
+    return len(rows)
+
+
+def _on_one_line(encoded: bytes) -> bytes:
+    """Escape the Unicode line separators, at which other tools would split the row."""
+    for separator in "\x85\u2028\u2029":
+        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return encoded + b"\n"

@@ -1,0 +1,155 @@
+"""Rows from JSON in any usual layout: lines, an array, objects in a row, a wrapped list, or columns."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tune_magics.data.decoding import TextFile
+from tune_magics.data.json_cursor import Cursor
+from tune_magics.data.json_values import unpacked
+from tune_magics.data.names import role_of
+from tune_magics.data.rows import Flaw, Request, Row, Table
+from tune_magics.data.sensitive import quote
+from tune_magics.data.turns import is_turn
+from tune_magics.errors import TuneError
+
+_LIST_OF_OBJECTS = re.compile(r"\[[\s\[]*\{")
+_ROW_PARTS = ("messages", "tools", "history", "prompt", "chosen", "rejected", "response")
+
+
+def read_json(file: TextFile, request: Request) -> Table:
+    with file.open() as stream:
+        cursor = Cursor(stream)
+        opener = cursor.peek()
+        line = cursor.line
+        if opener == "[":
+            cursor.step()
+            if cursor.peek() and is_turn(cursor.value()[0]):
+                return Table("JSONL", _sequence(file))  # Each list is one conversation.
+            return Table("JSON", _sequence(file, open_arrays=True))
+        if opener != "{" or not _is_one_object(file):
+            return Table("JSONL", _sequence(file))
+        lists, members = _survey_object(cursor)
+    if lists:
+        return Table("JSON", _wrapped(file, request.choose_part(lists, "list")))
+    return Table("JSON", _rows_of_object(members, line) if members else _sequence(file))
+
+
+def as_row(line: int, value: Any, flaw: Flaw | None = None) -> Row:
+    """Give names to a row that has none: a bare list is a conversation, and a bare string is text."""
+    if isinstance(value, dict):
+        return Row(line, value, flaw)
+    if isinstance(value, str):
+        inner = unpacked(value)
+        return as_row(line, inner, flaw) if isinstance(inner, dict) else Row(line, {"text": value}, flaw)
+    if isinstance(value, list):
+        if not value or isinstance(value[0], dict):
+            return Row(line, {"messages": value}, flaw)
+        return Row(line, {str(position): cell for position, cell in enumerate(value, 1)}, flaw)
+    return Row(line, None, flaw or Flaw("unreadable-row", f"The row is {quote(value)}, not an object."))
+
+
+def _sequence(file: TextFile, open_arrays: bool = False) -> Iterator[Row]:
+    with file.open() as stream:
+        cursor = Cursor(stream)
+        while character := cursor.peek():
+            if character == "[" and open_arrays:
+                yield from _array(cursor)
+            elif character in "]}":
+                cursor.step()  # Left over from rows that were copied out of an array.
+            else:
+                yield as_row(cursor.line, *cursor.value())
+
+
+def _array(cursor: Cursor) -> Iterator[Row]:
+    cursor.step()
+    row = None
+    while (character := cursor.peek()) not in ("]", ""):
+        yield (row := as_row(cursor.line, *cursor.value()))
+    if character:
+        cursor.step()
+    elif row and row.cells is not None and not row.flaw:
+        yield Row(cursor.line, None, Flaw("cut-off", "The file ends before its list is closed."))
+
+
+def _is_one_object(file: TextFile) -> bool:
+    """False when a second object follows the first, as in JSONL."""
+    with file.open() as stream:
+        cursor = Cursor(stream)
+        cursor.peek()
+        try:
+            value, _ = cursor.value()
+        except TuneError:
+            return True  # Too large for a row, so it may be a whole dataset.
+        following = cursor.peek()
+        return not following or (value is None and following != "{")
+
+
+def _keys(cursor: Cursor) -> Iterator[str]:
+    """Each key of the object at the cursor. The caller reads the value before asking for the next."""
+    cursor.step()
+    while cursor.peek() == '"':
+        key, _ = cursor.value()
+        if not isinstance(key, str) or cursor.peek() != ":":
+            return
+        cursor.step()
+        if cursor.peek():
+            yield key
+
+
+def _survey_object(cursor: Cursor) -> tuple[list[str], dict[str, Row]]:
+    """The keys that hold lists of rows; failing those, every member, unless the object is broken."""
+    lists, members, is_row = [], {}, False
+    for key in _keys(cursor):
+        line = cursor.line
+        opening = cursor.ahead(400)
+        holds_turns = re.match(r'\[\s*\{[^{\[]*"(role|from)"', opening)
+        if _LIST_OF_OBJECTS.match(opening) and not holds_turns and role_of(key) != "tools":
+            if sum(1 for _ in _array(cursor)):
+                lists.append(key)
+            continue
+        value, flaw = cursor.value()
+        is_row |= bool(holds_turns) or (role_of(key) in _ROW_PARTS and isinstance(value, str))
+        members[key] = Row(line, {key: value}, flaw)
+    whole = cursor.peek() == "}" and not any(member.flaw for member in members.values())
+    return ([], {}) if is_row else (lists, members if whole else {})
+
+
+def _wrapped(file: TextFile, wanted: str) -> Iterator[Row]:
+    with file.open() as stream:
+        cursor = Cursor(stream)
+        cursor.peek()
+        for key in _keys(cursor):
+            if cursor.peek() != "[":
+                cursor.value()
+            else:
+                yield from (row for row in _array(cursor) if key == wanted)
+
+
+def _rows_of_object(members: dict[str, Row], line: int) -> Iterator[Row]:
+    """The layouts of `DataFrame.to_json` and `to_dict`, rows keyed by an id, or else one row."""
+    whole = {key: member.cells[key] for key, member in members.items() if member.cells}
+    values = list(whole.values())
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        for number, cells in enumerate(whole["data"], 1):
+            fits = isinstance(cells, list) and len(cells) == len(whole["columns"])
+            yield as_row(number, dict(zip(map(str, whole["columns"]), cells, strict=True)) if fits else None)
+    elif all(isinstance(value, list) for value in values):
+        yield from rows_of_columns(whole)
+    elif not all(isinstance(value, dict) for value in values):
+        yield Row(line, whole)
+    elif all(key.isdigit() for key in values[0]) or any(map(role_of, whole)):
+        for number, key in enumerate(dict.fromkeys(key for value in values for key in value), 1):
+            yield Row(number, {column: cells.get(key) for column, cells in whole.items()})
+    else:
+        yield from (Row(member.line, whole[key]) for key, member in members.items())
+
+
+def rows_of_columns(columns: dict[str, list[Any]]) -> Iterator[Row]:
+    if len({len(cells) for cells in columns.values()}) > 1:
+        lengths = ", ".join(f"{quote(name)} has {len(cells):,}" for name, cells in list(columns.items())[:10])
+        raise TuneError(
+            f"The columns differ in length: {lengths}.", "Give every column one value for each row."
+        )
+    for number, cells in enumerate(zip(*columns.values(), strict=True), 1):
+        yield Row(number, dict(zip(columns, cells, strict=True)))

@@ -1,0 +1,78 @@
+"""What all the rows together say about their columns."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from tune_magics.data import limits
+from tune_magics.data.json_values import unpacked
+from tune_magics.data.names import verdict
+from tune_magics.data.rows import Cells
+from tune_magics.data.turns import as_text, holds_turns, is_blank
+
+_MOST_VALUES = 1000
+_LONGEST_LABEL = 80
+_INSPECTED_CELLS = 50
+
+
+@dataclass
+class Column:
+    filled: int = 0
+    short_values: Counter[str] = field(default_factory=Counter)
+    """Counts of the first distinct values that could be labels."""
+    forms: Counter[str] = field(default_factory=Counter)
+    """How many of the first cells are `turns`, a `structure`, a `number` or `text`."""
+
+    def add(self, value: Any) -> None:
+        if is_blank(value):
+            return
+        self.filled += 1
+        if self.filled <= _INSPECTED_CELLS:
+            self.forms[_form(value)] += 1
+        if not isinstance(value, list | dict):
+            text = as_text(value)
+            if len(text) <= _LONGEST_LABEL and (
+                len(self.short_values) < _MOST_VALUES or text in self.short_values
+            ):
+                self.short_values[text] += 1
+
+    @property
+    def form(self) -> str:
+        return self.forms.most_common(1)[0][0] if self.forms else "empty"
+
+    @property
+    def is_closed_set(self) -> bool:
+        return self.short_values.total() == self.filled and 2 <= len(self.short_values) <= 0.7 * self.filled
+
+    @property
+    def holds_verdicts(self) -> bool:
+        """Mostly good or bad. A scale such as 0 to 4 is not, however often it says 0 or 1."""
+        others = [value for value in self.short_values if verdict(value) is None]
+        verdicts = self.short_values.total() - sum(self.short_values[value] for value in others)
+        on_a_scale = sum(self.short_values[value] for value in others if _form(value) == "number")
+        return verdicts > self.filled / 2 and on_a_scale <= max(1, self.filled / 100)
+
+
+def _form(value: Any) -> str:
+    inner = unpacked(value)
+    if holds_turns(inner):
+        return "turns"
+    if isinstance(inner, list | dict):
+        return "structure"
+    return "number" if as_text(value).strip().lstrip("+-").replace(".", "", 1).isdigit() else "text"
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.columns: dict[str, Column] = {}
+        self.key_sets: Counter[tuple[str, ...]] = Counter()
+        """How many rows have each combination of keys."""
+
+    def add(self, cells: Cells) -> None:
+        self.key_sets[tuple(cells)] += 1
+        for name, value in cells.items():
+            if (column := self.columns.get(name)) is None:
+                if len(self.columns) == limits.COLUMNS:
+                    raise limits.too_many_columns()
+                column = self.columns[name] = Column()
+            column.add(value)

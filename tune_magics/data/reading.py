@@ -1,0 +1,199 @@
+"""Read a source in two passes: the first learns its columns from all rows, the second makes examples."""
+
+import hashlib
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tune_magics import units
+from tune_magics.data.checked import CheckedData, first_errors
+from tune_magics.data.findings import CATALOGUE, ProblemLog, place_of
+from tune_magics.data.inspection import Inspection
+from tune_magics.data.layouts import Layout, choose_layouts, require_known_roles
+from tune_magics.data.names import VERDICT_NAMES, fold, is_bookkeeping, role_of
+from tune_magics.data.profile import Profile
+from tune_magics.data.rows import BrokenRow, Cells, Flaw, Request, listed
+from tune_magics.data.sensitive import quote
+from tune_magics.data.shapes import make_example
+from tune_magics.data.sources import Source, open_source
+from tune_magics.data.spool import Spool
+from tune_magics.data.turns import is_blank
+from tune_magics.errors import TuneError, writing_to
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.data import DataSummary
+
+_REPORT_EVERY = 2000
+
+
+def read_checked(
+    source: object,
+    *,
+    columns: Mapping[str, str] | None = None,
+    system: str | None = None,
+    split: str | None = None,
+    strict: bool = False,
+    reporter: Reporter | None = None,
+) -> CheckedData:
+    """Read and check a file, folder, pattern, URL, hub dataset, data frame, list of rows or typed rows.
+
+    `columns` maps roles to column names; an empty name turns a role off. `system` is given to conversations
+    that have no system turn. `split` picks a split or a sheet. `strict` stops in place of skipping a row.
+    """
+    given = {role.strip().lower(): str(name) for role, name in (columns or {}).items()}
+    require_known_roles(given)
+    request = Request(split, [name for name in given.values() if name])
+    with (
+        writing_to(Path(tempfile.gettempdir())),
+        tempfile.TemporaryDirectory(prefix="tune-magics-") as scratch,
+    ):
+        opened = open_source(source, request, Path(scratch), reporter)
+        data = _Reading(opened, request, reporter).check(given, system)
+    if strict and data.summary.skipped:
+        raise TuneError(
+            f"{units.count(data.summary.skipped, 'row')} of {opened.name} cannot be used:\n{first_errors(data.log)}",
+            "Mend them, or leave out --strict to skip them.",
+        )
+    return data
+
+
+class _Reading:
+    def __init__(self, source: Source, request: Request, reporter: Reporter | None) -> None:
+        self._source, self._request, self._reporter = source, request, reporter
+        self._log = ProblemLog([part.name if len(source.parts) > 1 else None for part in source.parts])
+        self._profile = Profile()
+        self._rows = Spool()
+        self._formats: dict[str, None] = {}
+        self._skipped = 0
+
+    def check(self, given: Mapping[str, str], system: str | None) -> CheckedData:
+        self._collect_rows()
+        if not self._rows:
+            raise self._nothing_usable()
+        main, layouts = choose_layouts(self._profile, given)
+        inspection = Inspection(self._log, declared_labels=main.has_labels or main.kind == "feedback")
+        for number, record in enumerate(self._rows):
+            self._report("Checking rows", number, len(self._rows))
+            place, cells, flaw = pickle.loads(record)
+            layout = layouts[tuple(cells)]
+            flaws = [flaw] if flaw else []
+            try:
+                values = {role: cells.get(name) for role, name in layout.columns.items()}
+                example = make_example(layout.kind, values, system, flaws)
+                self._source.digest.update(inspection.add(example, place, flaws))
+            except BrokenRow as broken:
+                self._skip(_with_missing_keys(broken.flaw, layout, cells), place)
+        if not inspection.places:
+            raise self._nothing_usable(f" It was read as {main.shape}.")
+
+        self._report("Comparing rows")
+        resembles, labels = inspection.compare_rows()
+        inspection.encoded.flush()
+        for remark in (*self._request.remarks, *self._unused_columns(main, layouts, given)):
+            self._log.add(remark)
+        summary = DataSummary(
+            source=self._source.name,
+            format="; ".join(self._formats),
+            shape=main.shape,
+            kind=main.kind,
+            columns=main.columns,
+            rows=len(inspection.places),
+            skipped=self._skipped,
+            labels=labels,
+            findings=self._log.findings(),
+        )
+        return CheckedData(
+            summary=summary,
+            digest=hashlib.sha256(self._source.digest.digest()).hexdigest(),
+            encoded=inspection.encoded,
+            places=inspection.places,
+            log=self._log,
+            fingerprints=inspection.fingerprints,
+            resembles=resembles,
+            label_numbers=inspection.labels.of_rows if labels else None,
+            paths=self._source.paths,
+        )
+
+    def _collect_rows(self) -> None:
+        for file_number, part in enumerate(self._source.parts):
+            try:
+                table = part.read()
+                self._formats[table.format] = None
+                for line, cells, flaw in table.rows:
+                    self._report("Reading rows", len(self._rows))
+                    place = place_of(file_number, line)
+                    if (
+                        cells is not None
+                        and not all(map(is_blank, cells.values()))
+                        or cells
+                        and _is_object(table.format)
+                    ):
+                        cells = _flattened(cells, self._request)
+                        self._profile.add(cells)
+                        self._rows.append(pickle.dumps((place, cells, flaw)))
+                    elif flaw:
+                        self._skip(flaw, place)
+            except TuneError as error:
+                raise TuneError(f"{part.name}: {error.message}", error.fix) from None
+        if self._request.split not in (None, "train") and not self._request.split_was_used:
+            raise TuneError(
+                f"{self._source.name} has no splits or sheets to choose from.", "Leave out --split."
+            )
+
+    def _skip(self, flaw: Flaw, place: int) -> None:
+        self._skipped += CATALOGUE[flaw.code].severity == "error"
+        self._log.add(flaw, place)
+
+    def _report(self, label: str, done: int | None = None, total: int | None = None) -> None:
+        if self._reporter and not (done or 0) % _REPORT_EVERY:
+            self._reporter.phase(label, done, total)
+
+    def _nothing_usable(self, reading: str = "") -> TuneError:
+        if not self._skipped:
+            return TuneError(
+                f"{self._source.name} has no rows.", "Add examples, such as a prompt and a response."
+            )
+        return TuneError(
+            f"{self._source.name} has no usable row.{reading}\n{first_errors(self._log)}",
+            self._log.findings()[0].fix + " If the columns were misread, name them with --columns.",
+        )
+
+    def _unused_columns(
+        self, main: Layout, layouts: Mapping[tuple[str, ...], Layout], given: Mapping[str, str]
+    ) -> Iterator[Flaw]:
+        used = {name for layout in layouts.values() for name in layout.columns.values()}
+        columns = self._profile.columns
+        unused = [
+            name for name in columns if name not in used and columns[name].filled and not is_bookkeeping(name)
+        ]
+        for name in unused:
+            is_rating = fold(name) in VERDICT_NAMES and len(columns[name].short_values) > 1
+            if is_rating and main.kind == "conversation" and not main.has_labels and "label" not in given:
+                yield Flaw("unused-rating", f"The column {quote(name)} seems to rate the answers.")
+        if unused:
+            yield Flaw("unused-columns", f"Not used: {listed(unused)}.")
+
+
+def _is_object(format: str) -> bool:
+    return format.startswith("JSON")
+
+
+def _flattened(cells: Cells, request: Request) -> Cells:
+    """Bring nested fields up as `outer.inner`, when the user names one or the top level has no known name."""
+    named = [name.partition(".")[0] for name in request.named_columns if "." in name]
+    if not named and any(map(role_of, cells)):
+        return cells
+    flat = {}
+    for name, value in cells.items():
+        if isinstance(value, dict) and name not in request.named_columns and (name in named or not named):
+            flat |= {f"{name}.{inner}": part for inner, part in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def _with_missing_keys(flaw: Flaw, layout: Layout, cells: Cells) -> Flaw:
+    missing = [name for name in layout.columns.values() if name not in cells]
+    if not missing or not cells:
+        return flaw
+    return flaw._replace(message=f"{flaw.message} The row has {listed(cells, 6)} but no {listed(missing)}.")

@@ -1,0 +1,88 @@
+"""What every reader takes and gives."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tune_magics.data.sensitive import quote
+from tune_magics.errors import TuneError
+
+Cells = dict[str, Any]
+
+
+class Flaw(NamedTuple):
+    code: str
+    """A key of `findings.CATALOGUE`."""
+    message: str
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Cells | None
+    """None when the row could not be read; `flaw` then says why."""
+    flaw: Flaw | None = None
+
+
+class BrokenRow(Exception):
+    """This row cannot be used. The others can."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.flaw = Flaw(code, message)
+
+
+class Table(NamedTuple):
+    format: str
+    rows: Iterable[Row]
+
+
+@dataclass(frozen=True)
+class TypedRows:
+    """Rows typed in a cell: JSONL, JSON, CSV, TSV or a YAML list of mappings."""
+
+    text: str
+
+
+@dataclass
+class Request:
+    """What the user asked for, as far as it guides reading, and the readers' remarks in return."""
+
+    split: str | None = None
+    named_columns: Sequence[str] = ()
+    remarks: list[Flaw] = field(default_factory=list)
+    split_was_used: bool = False
+
+    def choose_part(self, names: Sequence[str], noun: str) -> str:
+        """Pick among a source's splits or sheets: the one asked for, the only one, or `train`."""
+        self.split_was_used = True
+        if self.split is None and len(names) == 1:
+            return names[0]
+        wanted = self.split or "train"
+        matches = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+        if not matches:
+            raise TuneError(
+                f"There is no {noun} named {quote(wanted)}.{did_you_mean(wanted, names)}",
+                f"Choose one with --split: {listed(names)}.",
+            )
+        chosen = wanted if wanted in matches else matches[0]
+        if self.split is None:
+            self.leave_out([name for name in names if name != chosen], chosen, noun)
+        return chosen
+
+    def leave_out(self, others: Sequence[str], chosen: str, noun: str) -> None:
+        if others:
+            message = f"Read the {noun} {quote(chosen)} and not {listed(others)}."
+            self.remarks.append(Flaw("unread-part", message))
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    shown = list(names)
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(quote(name) for name in shown[:most]) + rest
+
+
+def did_you_mean(typed: str, choices: Iterable[str], shown: Callable[[str], str] = str) -> str:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(typed.casefold(), by_folded, n=1)
+    return f" Did you mean {quote(shown(by_folded[close[0]]), 200)}?" if close else ""

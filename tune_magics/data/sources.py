@@ -1,0 +1,148 @@
+"""Work out what the user's data argument stands for."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tune_magics.data.formats import DATA_SUFFIXES, PROSE_SUFFIXES, read_file, read_typed
+from tune_magics.data.objects import read_object
+from tune_magics.data.remote import download, hub_files, url_name
+from tune_magics.data.rows import Flaw, Request, Table, TypedRows, did_you_mean, listed
+from tune_magics.data.sensitive import quote
+from tune_magics.errors import TuneError
+from tune_magics.specs.base import Reporter
+
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
+_USUAL_FOLDERS = {"data", "dataset", "datasets", "content", "input", "inputs", "files", "drive", "tmp"}
+_SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|changelog)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
+
+
+class Part(NamedTuple):
+    name: str
+    read: Callable[[], Table]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parts: Sequence[Part]
+    digest: "hashlib._Hash"
+    """Takes in each part as it is read."""
+    paths: tuple[Path, ...] = ()
+
+
+def open_source(source: object, request: Request, scratch: Path, reporter: Reporter | None) -> Source:
+    digest = hashlib.sha256()
+    if isinstance(source, TypedRows):
+        digest.update(source.text.encode(errors="surrogatepass"))
+        return Source(
+            "the cell", [Part("the cell", partial(read_typed, source.text, request, scratch))], digest
+        )
+    if not isinstance(source, str | os.PathLike):
+        name = f"the {type(source).__name__}"
+        return Source(name, [Part(name, partial(read_object, source, request, digest.update))], digest)
+
+    typed = os.fsdecode(source)
+    if re.match(r"(?i)https?://", typed):
+        name = url_name(typed)
+        files = {name: download(typed, scratch, reporter)}
+    elif isinstance(source, str) and _is_hub_id(typed):
+        name, files = typed, hub_files(typed, request, reporter)
+    else:
+        name, files = _local_files(typed, request)
+    parts = [
+        Part(shown, partial(read_file, path, shown, request, scratch, digest.update))
+        for shown, path in files.items()
+    ]
+    return Source(name, parts, digest, tuple(path.absolute() for path in files.values()))
+
+
+def _is_hub_id(typed: str) -> bool:
+    """`owner/name`, unless anything suggests a mistyped path, which is nobody else's business."""
+    if not _HUB_ID.fullmatch(typed):
+        return False
+    owner = typed.partition("/")[0]
+    suffixes = (*DATA_SUFFIXES, *PROSE_SUFFIXES, ".gz", ".zip", ".xls")
+    has_file_ending = typed.lower().endswith(suffixes) or re.search(r"\.[a-z]{2,7}$", typed)
+    return not (has_file_ending or owner.lower() in _USUAL_FOLDERS or os.path.exists(owner))  # noqa: PTH110
+
+
+def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:
+    if not typed.strip() or "\n" in typed or "\0" in typed:
+        raise TuneError(
+            "The data is not a file name.", "Pass a path or a list of rows, or type rows in a %%tune cell."
+        )
+    if "://" in typed:
+        raise TuneError(
+            f"Cannot read {typed.partition('://')[0]}:// addresses.", "Download the file and pass its path."
+        )
+    path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir():
+            return path.resolve().name, _folder_files(path, request)
+        if path.exists():
+            return path.name, {path.name: path}
+        matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if matches := [match.absolute() for match in matches if match.is_file()]:
+            root = os.path.commonpath([match.parent for match in matches])
+            return path.name, {match.relative_to(root).as_posix(): match for match in matches}
+        raise _missing(path)
+    except OSError as error:
+        raise TuneError(f"Could not read {quote(typed, 200)}: {error.strerror}.", "Check the path.") from None
+
+
+def _folder_files(folder: Path, request: Request) -> dict[str, Path]:
+    """The folder's data files, or else its documents. Files named after other splits are left out."""
+    everything = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+    for suffixes in (DATA_SUFFIXES, PROSE_SUFFIXES):
+        names = [name for name in everything if name.lower().removesuffix(".gz").endswith(suffixes)]
+        if names:
+            break
+    else:
+        raise TuneError(
+            f"The folder {folder} holds no data files.",
+            f"Their names end in {', '.join((*DATA_SUFFIXES, *PROSE_SUFFIXES))}. Name others with a pattern: FOLDER/*.",
+        )
+    if (
+        others := [name for name in everything if name not in set(names)]
+        if len(names) < len(everything)
+        else []
+    ):
+        request.remarks.append(Flaw("unread-part", f"Not read: {listed(others, 5)}."))
+    splits = {name: match[1].lower() if (match := _SPLIT_NAME.search(name)) else "train" for name in names}
+    if request.split or (suffixes is DATA_SUFFIXES and any(re.search("(?i)train", name) for name in names)):
+        chosen = request.choose_part(sorted(set(splits.values())), "split")
+        names = [name for name in names if splits[name] == chosen]
+        request.split = None  # It has chosen files, so it names no sheet inside them.
+    return {name: everything[name] for name in names}
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$", "__MACOSX")) or _ABOUT_THE_DATA.fullmatch(path.name):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink() and path.name != "tune-runs":
+            yield from _walk(path)
+
+
+def _missing(path: Path) -> TuneError:
+    message = f"There is no file {quote(path, 200)}."
+    if path.absolute().is_relative_to("/content/drive") and not Path("/content/drive/MyDrive").is_dir():
+        return TuneError(
+            f"{message} Google Drive is not mounted.",
+            'Run this first: from google.colab import drive; drive.mount("/content/drive")',
+        )
+    folder = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
+    wrong, *rest = path.relative_to(folder).parts
+    by_name = {entry.name: str(entry.joinpath(*rest)) for entry in folder.iterdir()}
+    hint = did_you_mean(wrong, by_name, shown=by_name.__getitem__)
+    return TuneError(message + hint, f"Check the name. Relative paths start from {Path.cwd()}.")
