@@ -11,7 +11,7 @@ from tune_magics.worker.chat_format import build_chat_format
 
 pytestmark = pytest.mark.slow
 
-ODD_FILE = "l'été ’$(x)` [1].gguf"
+ODD_FILE = "l'été ᱚ ’$(x)` [1].gguf"
 
 
 @pytest.fixture(scope="module")

@@ -13,15 +13,14 @@ def modelfile_names(files: Sequence[GgufFile]) -> dict[str, GgufFile]:
 
 
 def modelfile(file: GgufFile, chat_format: ChatFormat, template: str | None, context_length: int) -> str:
-    source = modelfile_value(f"./{file.name}")
-    if source is None:
+    if not file.name.isprintable():
         raise TuneError(
             f"A Modelfile cannot name the file {file.name!r}.",
             "Give the export a name made of letters, digits, hyphens and underscores.",
         )
     stops = [value for token in chat_format.stop_tokens if (value := modelfile_value(token))]
     sections = [
-        f"FROM {source}" if set(file.name) & set(' "\t\n') else f"FROM ./{file.name}",
+        f"FROM ./{file.name}",  # Ollama reads to the end of the line, so spaces need no quotes.
         "# Greedy answers, as in the notebook. Ollama's own repeat penalty would change them.\n"
         "PARAMETER temperature 0\n"
         "PARAMETER repeat_penalty 1.0\n"
