@@ -1,5 +1,6 @@
 """What an export is asked for, and what it reports."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from tune_magics.specs.base import Spec
@@ -25,6 +26,8 @@ class Verification(Spec, frozen=True):
     """The same share for the trained model."""
     tokens_per_second: float
     seconds_to_first_token: float
+    qlora: bool = False
+    """The trained model had a 4-bit base and the GGUF has not, so even f16 differs from it."""
 
 
 class GgufFile(Spec, frozen=True):
@@ -35,6 +38,29 @@ class GgufFile(Spec, frozen=True):
     imatrix: bool
     verification: Verification | None
     """None: unverified, because llama-cpp-python is not installed."""
+
+
+FAITHFUL_KL = 0.05
+FAITHFUL_AGREEMENT = 0.9
+
+
+def recommend(files: Sequence[GgufFile]) -> GgufFile | None:
+    """The smallest file that stays faithful. None if no file is, or none was verified."""
+    verified = [(file, file.verification) for file in files if file.verification]
+    # No file can equal a QLoRA model, so there the closest file is the yardstick.
+    closest = min((result for _, result in verified), key=lambda result: result.kl_divergence, default=None)
+    if closest and closest.qlora:
+        kl, agreement = closest.kl_divergence, closest.top_token_agreement
+    else:
+        kl, agreement = 0.0, 1.0
+    faithful = [
+        file
+        for file, result in verified
+        if result.kl_divergence <= kl + FAITHFUL_KL
+        and result.top_token_agreement >= agreement * FAITHFUL_AGREEMENT
+        and result.stops >= result.trained_stops * FAITHFUL_AGREEMENT
+    ]
+    return min(faithful, key=lambda file: file.size_bytes, default=None)
 
 
 class Provenance(Spec, frozen=True):

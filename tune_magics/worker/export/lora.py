@@ -1,0 +1,60 @@
+"""The adapter alone, as a GGUF that llama.cpp applies to the base model's GGUF."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tune_magics.errors import TuneError, writing_to
+from tune_magics.specs.base import Reporter
+from tune_magics.worker.export.adapter import is_adapter, read_adapter
+from tune_magics.worker.export.blueprint import Blueprint, Tensor, write_gguf
+from tune_magics.worker.export.convert import placements
+from tune_magics.worker.export.disk import require_space, work_folder
+from tune_magics.worker.export.families import FAMILIES, export_blocker, read_config
+from tune_magics.worker.export.merge import EMBEDDING, HEAD, finite
+from tune_magics.worker.export.trained import TrainedModel
+
+MERGE_INSTEAD = "Leave out `--lora`: the merged GGUF holds everything that was trained."
+
+
+def export_lora(model: TrainedModel, path: Path, reporter: Reporter) -> None:
+    if not is_adapter(model.weights):
+        raise TuneError("Full fine-tuning leaves no adapter to export as a GGUF LoRA.", MERGE_INSTEAD)
+    adapter = read_adapter(model.weights)
+    if any(change.magnitude for change in adapter.changes.values()):
+        raise TuneError(
+            "llama.cpp cannot apply a DoRA adapter, so there is no GGUF LoRA for it.", MERGE_INSTEAD
+        )
+    if others := [*adapter.replacements, *adapter.changes.keys() & {EMBEDDING, HEAD}]:
+        raise TuneError(f"A GGUF LoRA cannot hold this adapter's change to {others[0]}.", MERGE_INSTEAD)
+    if blocker := export_blocker(model.base):
+        raise TuneError(blocker, "Run llama.cpp's convert_lora_to_gguf.py on the run's adapter folder.")
+
+    reporter.phase("Writing the GGUF LoRA")
+    config = read_config(model.base)
+    tensors = []
+    for name, change in adapter.changes.items():
+        b, a = (finite(factor, name) for factor in change.factors())
+        # llama.cpp scales by alpha / rank, so B takes whatever the true scale is beyond that.
+        b *= np.float32(len(a) / adapter.alpha)
+        for place in placements(name, len(b), config):
+            rows = place.arrange(b[place.first : place.first + place.count])
+            for suffix, values in (("lora_a", a), ("lora_b", rows)):
+                tensors.append(
+                    Tensor(f"{place.name}.{suffix}", values.shape, partial(list, [values]), exact=True)
+                )
+    metadata = {
+        "general.type": "adapter",
+        "general.name": model.provenance.name,
+        "general.base_model.count": 1,
+        "general.base_model.0.name": model.provenance.base_model,
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(adapter.alpha),
+    }
+    blueprint = Blueprint(FAMILIES[config["model_type"]].architecture, metadata, tensors)
+    with work_folder(path.parent) as staging:
+        require_space(path.parent, 4 * blueprint.parameters)
+        write_gguf(blueprint, staging / path.name, "f16")
+        with writing_to(path):
+            (staging / path.name).replace(path)

@@ -1,0 +1,126 @@
+"""The trained model as an ordinary transformers folder."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+from tune_magics.errors import writing_to
+from tune_magics.specs.base import Reporter
+from tune_magics.worker.export.adapter import is_adapter
+from tune_magics.worker.export.disk import require_space, work_folder
+from tune_magics.worker.export.families import read_config
+from tune_magics.worker.export.merge import HEAD, Weight, trained_weights
+from tune_magics.worker.export.stored import FLOAT_TYPES, model_tensors, read_json, to_16_bits
+from tune_magics.worker.export.trained import TrainedModel
+from tune_magics.worker.export.vocabulary import load_tokenizer
+
+SHARD_BYTES = 5_000_000_000
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+BASE_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "*processor_config.json", "LICENSE*", "NOTICE*")
+
+
+def export_merged(model: TrainedModel, folder: Path, reporter: Reporter) -> None:
+    """16-bit safetensors with the config, tokenizer and chat template."""
+    with work_folder(folder) as staging:
+        write_merged(model, staging, reporter)
+        with writing_to(folder):
+            # Without its config the folder loads as nothing, so no mix of old and new files can be used.
+            for old in [folder / "config.json", *folder.glob("model*.safetensors*")]:
+                old.unlink(missing_ok=True)
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+                path.replace(folder / path.name)
+
+
+def merged_bytes(model: TrainedModel) -> int:
+    source = model.base if is_adapter(model.weights) else model.weights
+    return sum(_size(Weight(tensor)) for tensor in model_tensors(source))
+
+
+def write_merged(model: TrainedModel, folder: Path, reporter: Reporter, dtype: str | None = None) -> None:
+    source = model.base if is_adapter(model.weights) else model.weights
+    config = read_json(source / "config.json")
+    tied = read_config(source).get("tie_word_embeddings")
+    if tied is None:  # An architecture whose default is unknown here.
+        tied = not any(tensor.name.endswith(HEAD) for tensor in model_tensors(source))
+    weights = trained_weights(model, tied)
+    if dtype is None:
+        base = read_json(model.base / "config.json")
+        dtype = "F16" if (base.get("dtype") or base.get("torch_dtype")) == "float16" else "BF16"
+    for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
+        part.pop("torch_dtype", None)
+        part.pop("_name_or_path", None)
+        part["dtype"] = "float16" if dtype == "F16" else "bfloat16"
+        if tied and HEAD in weights:
+            part["tie_word_embeddings"] = False
+
+    total = sum(map(_size, weights.values()))
+    require_space(folder, total)
+    shards: list[list[Weight]] = [[]]
+    for weight in weights.values():
+        if shards[-1] and sum(map(_size, shards[-1])) + _size(weight) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(weight)
+
+    with writing_to(folder):
+        done, places = 0, {}
+        for number, shard in enumerate(shards, 1):
+            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+            with (folder / name).open("wb") as file:
+                file.write(_header(shard, dtype))
+                for weight in shard:
+                    reporter.phase("Merging the weights", done, total)
+                    stored = weight.stored
+                    if stored.dtype in FLOAT_TYPES:
+                        file.writelines(
+                            to_16_bits(rows, dtype, stored.name).tobytes() for rows in weight.chunks()
+                        )
+                    elif weight.change:
+                        stored.rows()  # Raises: a quantized weight cannot take an adapter.
+                    else:
+                        file.write(stored.raw())
+                    done += _size(weight)
+                    places[stored.name] = name
+        if shards[1:]:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            _write_json(folder / "model.safetensors.index.json", index)
+        _write_companions(model, folder)
+        _write_json(folder / "config.json", config)
+
+
+def _size(weight: Weight) -> int:
+    return 2 * math.prod(weight.shape) if weight.stored.dtype in FLOAT_TYPES else weight.stored.size_bytes
+
+
+def _header(shard: list[Weight], dtype: str) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for weight in shard:
+        entries[weight.stored.name] = {
+            "dtype": dtype if weight.stored.dtype in FLOAT_TYPES else weight.stored.dtype,
+            "shape": weight.shape,
+            "data_offsets": [offset, offset + _size(weight)],
+        }
+        offset += _size(weight)
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_companions(model: TrainedModel, folder: Path) -> None:
+    for source, patterns in ((model.base, BASE_FILES), (model.weights, TOKENIZER_FILES)):
+        for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
+            shutil.copyfile(path, folder / path.name)
+    (folder / "chat_template.jinja").write_bytes(model.chat_format.template.encode())
+
+    # Without the trained terminator here, `generate` would run on past the end of the answer.
+    path = model.base / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    generation.pop("_from_model_config", None)
+    stops = map(load_tokenizer(model.weights).token_to_id, model.chat_format.stop_tokens)
+    generation["eos_token_id"] = [token for token in stops if token is not None]
+    _write_json(folder / "generation_config.json", generation)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,110 @@
+"""Decide from the measurements whether a file is sound, poor or broken."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from tune_magics import units
+from tune_magics.errors import TuneError
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.export import Provenance, Verification
+from tune_magics.worker.export.recording import Recording
+
+# Rounding to 16 bits stays far below this KL divergence, and a wrong conversion lands far above it.
+SOUND_KL = 0.05
+# QLoRA is recorded on its 4-bit base and merged into the 16-bit one, which is a real difference.
+SOUND_QLORA_KL = 1.0
+POOR_KL = 0.3
+
+
+class Verifier:
+    """Its methods import llama.cpp as they are called, because that is an optional dependency."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        provenance: Provenance,
+        sixteen_bits: Callable[[], Path],
+        reporter: Reporter,
+    ) -> None:
+        self._recording, self._sixteen_bits, self._reporter = recording, sixteen_bits, reporter
+        self._qlora = provenance.settings.get("tuning") == "qlora"
+        self._limit = SOUND_QLORA_KL if self._qlora else SOUND_KL
+        self._ids_match = False
+        self._known_sound = False
+
+    def check_tokens(self, path: Path, tokenizer: Tokenizer) -> None:
+        from tune_magics.worker.export.verify_tokens import check_tokens
+
+        self._reporter.phase("Checking the tokenizer in llama.cpp")
+        untidy = check_tokens(path, self._recording, tokenizer)
+        self._ids_match = not untidy
+        if untidy:
+            self._reporter.notice(
+                f"{untidy} of {units.count(len(self._recording.cases), 'prompt')} get the token ids of training "
+                "only once accents are composed (NFC) and space around each message is removed. "
+                "This model's tokenizer does that itself and llama.cpp does not, so do it before you send text."
+            )
+        if not self._recording.behaviours:
+            self._reporter.notice("The run recorded no rows to compare with, so the export is unverified.")
+
+    def verify(self, path: Path, quant: str) -> Verification | None:
+        from tune_magics.worker.export.verify import divergence, measure
+
+        if not self._recording.behaviours:
+            return None
+        progress = partial(self._reporter.phase, f"Verifying {quant}")
+        result = measure(path, self._recording, progress, prompt_ids_match=self._ids_match, qlora=self._qlora)
+        kl = result.kl_divergence
+        if not math.isfinite(kl):
+            raise TuneError(
+                f"The {quant} GGUF, or the trained model itself, gives NaN or infinite logits.",
+                "No GGUF was kept. Try `--quant bf16`, or train again with `--precision fp32`.",
+            )
+        if not self._known_sound:
+            if kl > self._limit and quant not in ("f16", "bf16"):
+                # Coarse rounding, or a wrong conversion? The 16-bit file tells.
+                source = self._sixteen_bits()
+                self._reporter.phase("Verifying the 16-bit conversion")
+                kl = divergence(source, self._recording)
+            self._require_sound(kl)
+            self._known_sound = True
+        self._remark(quant, result)
+        return result
+
+    def _require_sound(self, kl: float) -> None:
+        if self._qlora and not kl <= self._limit:
+            raise TuneError(
+                f"At 16 bits the GGUF's predictions differ from the trained model's by a KL divergence of "
+                f"{kl:.2f}. Either the conversion is broken, or the adapter works only on the 4-bit base that "
+                "QLoRA trained it on.",
+                "No GGUF was kept. Train with `--tuning lora` if it fits, or with a lower `--lr`.",
+            )
+        if not kl <= self._limit:
+            raise TuneError(
+                f"The conversion is broken: at 16 bits the GGUF's predictions differ from the trained model's "
+                f"by a KL divergence of {kl:.3f}, and a sound one stays under {self._limit}. The token ids are "
+                "right, so the cause is in the weights or in the settings of the architecture.",
+                "No GGUF was kept. Check that the base model has not changed since training. "
+                "`--merged` exports safetensors, and `--converter PATH` tries llama.cpp's own converter.",
+            )
+        if self._qlora:
+            self._reporter.notice(
+                "QLoRA trained on a 4-bit base, and the export merges into the 16-bit base. "
+                "The KL divergence includes that difference."
+            )
+
+    def _remark(self, quant: str, result: Verification) -> None:
+        if result.kl_divergence > POOR_KL + self._limit * self._qlora:
+            self._reporter.notice(
+                f"{quant} loses much of this model (KL divergence {result.kl_divergence:.2f}), "
+                "although the conversion is sound. Prefer a type with more bits."
+            )
+        if result.stops < result.trained_stops - 0.25:
+            self._reporter.notice(
+                f"At {quant}, {result.stops:.0%} of answers stop by themselves, "
+                f"against {result.trained_stops:.0%} for the trained model."
+            )

@@ -1,0 +1,123 @@
+"""Compare a GGUF, running in llama.cpp, with the recording of the trained model."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_magics.specs.export import Verification
+from tune_magics.worker.export.recording import Behaviour, Recording
+from tune_magics.worker.export.runtime import Session, open_session
+from tune_magics.worker.export.stored import Floats
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    divergences: NDArray[np.float64]
+    agreements: NDArray[np.bool_]
+    equal: bool
+    stops: bool
+    trained_stops: bool
+    prompt_seconds: float
+    step_seconds: list[float]
+
+
+def measure(
+    path: Path,
+    recording: Recording,
+    progress: Callable[[int, int], None],
+    *,
+    prompt_ids_match: bool,
+    qlora: bool,
+) -> Verification:
+    outcomes = []
+    with open_session(path, _longest(recording)) as session:
+        session.feed(recording.stop_ids[:1])  # Pages the file in before anything is timed.
+        for done, seen in enumerate(recording.behaviours):
+            progress(done, len(recording.behaviours))
+            outcomes.append(_run_case(session, recording, seen))
+    steps = [seconds for outcome in outcomes for seconds in outcome.step_seconds]
+    return Verification(
+        rows=len(outcomes),
+        held_out=recording.held_out,
+        prompt_ids_match=prompt_ids_match,
+        kl_divergence=float(np.concatenate([outcome.divergences for outcome in outcomes]).mean()),
+        top_token_agreement=float(np.concatenate([outcome.agreements for outcome in outcomes]).mean()),
+        answers_equal=statistics.fmean(outcome.equal for outcome in outcomes),
+        stops=statistics.fmean(outcome.stops for outcome in outcomes),
+        trained_stops=statistics.fmean(outcome.trained_stops for outcome in outcomes),
+        tokens_per_second=1 / statistics.median(steps),
+        seconds_to_first_token=statistics.median(outcome.prompt_seconds for outcome in outcomes),
+        qlora=qlora,
+    )
+
+
+def divergence(path: Path, recording: Recording) -> float:
+    """The KL divergence alone. It generates nothing, so it is bearable for a file larger than memory."""
+    divergences = []
+    with open_session(path, _longest(recording)) as session:
+        for seen in recording.behaviours:
+            case = recording.cases[seen.case]
+            session.rewind()
+            divergences.append(
+                kl(seen, session.feed(case.prompt_ids + case.answer_ids[:-1], len(seen.top_ids)))
+            )
+    return float(np.concatenate(divergences).mean())
+
+
+def kl(seen: Behaviour, logits: Floats) -> NDArray[np.float64]:
+    """KL(trained, GGUF) at each position, over the recorded tokens and one bucket for all the others."""
+    divergences = []
+    for ids, logprobs, row in zip(seen.top_ids, seen.top_logprobs.astype(np.float64), logits, strict=True):
+        shifted = row.astype(np.float64) - row.max()
+        theirs = shifted[ids] - np.log(np.exp(shifted).sum())
+        rest, their_rest = (max(1 - np.exp(values).sum(), 1e-9) for values in (logprobs, theirs))
+        divergences.append(np.exp(logprobs) @ (logprobs - theirs) + rest * np.log(rest / their_rest))
+    return np.maximum(divergences, 0)
+
+
+def _longest(recording: Recording) -> int:
+    cases = [(recording.cases[seen.case], seen.greedy_limit) for seen in recording.behaviours]
+    return max(len(case.prompt_ids) + max(len(case.answer_ids), limit) for case, limit in cases) + 1
+
+
+def _run_case(session: Session, recording: Recording, seen: Behaviour) -> _Outcome:
+    case, ends = recording.cases[seen.case], session.vocabulary.ends_generation
+    session.rewind()
+    started = time.perf_counter()
+    first = session.feed(case.prompt_ids)
+    prompt_seconds = time.perf_counter() - started
+
+    answer, step_seconds = [int(first.argmax())], []
+    while True:
+        started = time.perf_counter()
+        following = int(session.feed(answer[-1:]).argmax())
+        step_seconds.append(time.perf_counter() - started)
+        if ends(answer[-1]) or len(answer) == seen.greedy_limit:
+            break
+        answer.append(following)
+
+    scored = len(seen.top_ids)
+    if session.rewind(len(case.prompt_ids)):
+        logits = np.concatenate([first, session.feed(case.answer_ids[:-1], scored)])[-scored:]
+    else:
+        logits = session.feed(case.prompt_ids + case.answer_ids[:-1], scored)
+    best = logits.argmax(-1)
+
+    # An answer that is longer than the limit cannot be seen to stop. The end of the row's own answer stands in.
+    long = len(case.answer_ids) > seen.greedy_limit
+    stopped, trained_stopped = ends(answer[-1]), seen.greedy_ids[-1] in recording.stop_ids
+    return _Outcome(
+        divergences=kl(seen, logits),
+        agreements=best == seen.top_ids[:, 0],
+        equal=answer == seen.greedy_ids
+        or (stopped and trained_stopped and answer[:-1] == seen.greedy_ids[:-1]),
+        stops=stopped or (long and ends(int(best[-1]))),
+        trained_stops=trained_stopped or (long and int(seen.top_ids[-1, 0]) in recording.stop_ids),
+        prompt_seconds=prompt_seconds,
+        step_seconds=step_seconds,
+    )
