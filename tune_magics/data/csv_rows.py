@@ -120,7 +120,7 @@ def _records(text: Iterable[str], dialect: Dialect) -> Iterator[Record]:
         if cells is None or (further and dialect.width and any(cells[dialect.width :])):
             lines.put_back(further)
             yield _with_stray_quote(number, line, further, dialect)
-        elif further and all(len(_split(part, dialect)) == dialect.width > 1 for part in [line, *further]):
+        elif further and all(_is_whole_row(part, dialect) for part in [line, *further]):
             message = f"Quotes join lines {number:,} to {lines.number:,}, though each looks like a whole row."
             yield Record(number, cells, Flaw("repaired-row", message))
         else:
@@ -130,6 +130,12 @@ def _records(text: Iterable[str], dialect: Dialect) -> Iterator[Record]:
 def _split(line: str, dialect: Dialect) -> list[str]:
     cells = line.removesuffix("\n").split(dialect.delimiter)
     return [cell.strip(" ") for cell in cells] if dialect.padded else cells
+
+
+def _is_whole_row(line: str, dialect: Dialect) -> bool:
+    """In prose, unlike in a table, a space follows each comma."""
+    cells = _split(line, dialect)
+    return len(cells) == dialect.width > 1 and all(cell.strip('"')[:1].strip() for cell in cells)
 
 
 def _split_quoted(line: str, lines: _Lines, further: list[str], dialect: Dialect) -> list[str] | None:

@@ -39,7 +39,7 @@ CATALOGUE = {
         "Rename the roles to system, user, assistant or tool."),
     "bad-turn": Advice("error", "Malformed conversations",
         "These turns cannot be put into a chat template, so their rows are skipped.",
-        'Write each conversation as a list of {"role": ..., "content": ...}, with a call before each tool result.'),
+        'Write a list of {"role": ..., "content": ...}, with a call before each tool result.'),
     "bad-tool-call": Advice("error", "Broken tools or tool calls",
         "The model would learn calls that no program can run, so these rows are skipped.",
         "Give each tool and call a name, and make the arguments a complete JSON object."),

@@ -3,6 +3,7 @@
 from array import array
 from hashlib import blake2b
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,14 +76,15 @@ class Fingerprints:
         """What the user said, ignoring case and outer spaces."""
         self.context = array("Q")
         """Everything before the answer."""
-        self.answer = array("Q")
+        self.answer = array("I")
+        """Short, since it is only compared within one context."""
 
     def add(self, encoded: bytes, texts: Texts) -> None:
         prompt = _hash("\0".join([text.strip() for text in texts.asked]).casefold().encode())
         self.whole.append(_hash(encoded))
         self.prompt.append(prompt)
         self.context.append(prompt ^ _hash("\0".join([texts.setting, *texts.between]).encode()))
-        self.answer.append(_hash(texts.answer.strip().encode()))
+        self.answer.append(crc32(texts.answer.strip().encode()))
 
 
 def first_equal(keys: "array[int] | NDArray[np.uint64]") -> Indices:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tune_magics.data import limits
 from tune_magics.data.csv_rows import detect_dialect, read_csv
 from tune_magics.data.decoding import WINDOWS_1252, TextFile, detect_encoding
+from tune_magics.data.folders import DATA_SUFFIXES, PROSE_SUFFIXES
 from tune_magics.data.json_rows import read_json
 from tune_magics.data.objects import read_arrow, read_parquet
 from tune_magics.data.prose_rows import read_prose
@@ -21,13 +22,10 @@ from tune_magics.data.workbook_rows import read_workbook
 from tune_magics.data.yaml_rows import read_yaml
 from tune_magics.errors import TuneError, is_disk_full
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow")
-PROSE_SUFFIXES = (".txt", ".md", ".markdown")
-
 _COMMENTS = r"(?:\s++|(?://|#)[^\n]*+|/\*.*?\*/)*+"
 _JSON = re.compile(_COMMENTS + r"""(?:\{\s*(?:["'}]|//)|\[\s*(?:[{\["]|//|\]\s*$)|"\{\\")""", re.DOTALL)
 _JSON_LINE = re.compile(r"""^[ \t]*(?:\{\s*"[^"\n]*"\s*:|\{$)""", re.MULTILINE)
-_YAML = re.compile(r"(?:\s++|#[^\n]*+|---)*+-\s+\{?[\"']?(\w[\w ]*)[\"']?:\s")
+_YAML = re.compile(r"(?:\s++|#[^\n]*+|---)*+-\s+\{?[\"']?\w[\w ]*[\"']?:\s")
 _HTML = re.compile(r"(?is)\s*(?:<!--.*?-->\s*)?<(?:!doctype html|html|head|body|\?xml|meta|script|table)\b")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _OTHER_FORMATS = {
@@ -136,7 +134,7 @@ def _read_text(file: TextFile, suffix: str, request: Request) -> Table:
         raise TuneError(
             "This is a binary file, not text.", "Use JSONL, JSON, CSV, TSV, xlsx, Parquet or plain text."
         )
-    if suffix in (".yaml", ".yml") or ((item := _YAML.match(head)) and suffix not in PROSE_SUFFIXES and item):
+    if suffix in (".yaml", ".yml") or (_YAML.match(head) and suffix not in PROSE_SUFFIXES):
         return read_yaml(file)
     named_as_table = suffix in (".csv", ".tsv")
     if dialect := detect_dialect(head, request, named_as_table):

@@ -1,10 +1,10 @@
 """Take examples one at a time, store them, and find what is wrong among them."""
 
-import json
 from array import array
 from functools import lru_cache
 
 import numpy as np
+from pydantic_core import PydanticSerializationError, to_json
 
 from tune_magics.data.findings import ProblemLog
 from tune_magics.data.fingerprints import Fingerprints, Indices, first_equal, texts_of
@@ -14,8 +14,6 @@ from tune_magics.data.rows import BrokenRow, Flaw
 from tune_magics.data.sensitive import find_sensitive
 from tune_magics.data.spool import Spool
 from tune_magics.specs.base import Example
-
-_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class Inspection:
@@ -28,11 +26,10 @@ class Inspection:
         self._near = NearDuplicates()
         self._sensitive_in_setting = lru_cache(maxsize=16)(find_sensitive)
 
-    def add(self, example: Example, place: int, flaws: list[Flaw]) -> bytes:
-        """Store the example with its warnings, and give it as JSON."""
+    def add(self, example: Example, place: int, flaws: list[Flaw]) -> None:
         try:
-            encoded = _to_json(example).encode()
-        except UnicodeEncodeError:
+            encoded = to_json(example)
+        except PydanticSerializationError:
             raise BrokenRow("bad-characters", "The row holds bytes that are not valid text.") from None
         texts = texts_of(example)
         body = texts.body
@@ -45,7 +42,6 @@ class Inspection:
         self.fingerprints.add(encoded, texts)
         self.labels.add(example)
         self._near.add(body)
-        return encoded
 
     def compare_rows(self) -> tuple[Indices, dict[str, int]]:
         """Log what only shows between rows. Gives each row's near duplicate, and the rows per label."""

@@ -148,7 +148,7 @@ def _role_by_name_and_content(key: str, profile: Profile) -> str | None:
 def _settle_kind(
     found: dict[str, list[str]], chosen: Mapping[str, str], free: Sequence[str], profile: Profile
 ) -> tuple[ExampleKind, bool]:
-    """The kind of example, and whether its answers are labels. Moves columns in `found` to their final roles."""
+    """The kind of example, and whether its answers are labels. Gives the columns their final roles."""
 
     def offers(*roles: str) -> bool:
         """The row has these roles, and the user did not ask for another kind of answer."""

@@ -55,14 +55,11 @@ _BOOKKEEPING = _names(
     "timestamp created created_at updated_at meta metadata lang language license split dataset version dump"
 )
 
-_VERDICTS = dict.fromkeys(
-    _names("true 1 +1 1.0 yes y good up thumbs_up 👍 positive desirable correct chosen accepted like"), True
-) | dict.fromkeys(
-    _names(
-        "false 0 -1 0.0 -1.0 no n bad down thumbs_down 👎 negative undesirable incorrect wrong rejected dislike"
-    ),
-    False,
+_GOOD = _names("true 1 +1 1.0 yes y good up thumbs_up 👍 positive desirable correct chosen accepted like")
+_BAD = _names(
+    "false 0 -1 0.0 -1.0 no n bad down thumbs_down 👎 negative undesirable incorrect wrong rejected dislike"
 )
+_VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 
 
 @lru_cache(maxsize=4096)
@@ -71,6 +68,7 @@ def fold(column: str) -> str:
     return re.sub(r"[\W_]+", "", column.rstrip(". ").rpartition(".")[2].casefold())
 
 
+@lru_cache(maxsize=4096)
 def role_of(column: str) -> str | None:
     return _ROLE_BY_NAME.get(fold(column))
 

@@ -5,9 +5,10 @@ a reported pair is always alike, while a pair close to the threshold may be miss
 """
 
 import re
-import string
 from array import array
+from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from zlib import crc32
 
 import numpy as np
@@ -18,10 +19,13 @@ from tune_magics.data.spool import Spool
 
 SIMILARITY = 0.8
 _BANDS, _BAND_WIDTH = 8, 4
-_BATCH_WORDS = 50_000  # Small enough to stay in the processor's cache.
+_BATCH_BYTES = 150_000  # Small enough to stay in the processor's cache.
 _TEMPLATE_SAMPLE, _TEMPLATE_MIN_ROWS, _TEMPLATE_SHARE = 500, 10, 0.4
+_TEMPLATE_BYTES = 8000
 _MULTIPLIERS = np.array([crc32(bytes([n])) | 1 for n in range(_BANDS * _BAND_WIDTH)], dtype=np.uint32)
-_PUNCTUATION_TO_SPACE = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+_WORDS_AND_SPACES = bytes(
+    byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256)
+).lower()
 _WIDE_PUNCTUATION = re.compile("[\xa0\u2000-\u206f\u3000-\u303f\uff01\uff0c\uff1f]")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")
 
@@ -30,56 +34,79 @@ Hashes = NDArray[np.uint32]
 
 class NearDuplicates:
     def __init__(self) -> None:
-        self._words = Spool()
+        self._waiting: list[bytes] = []
+        self._waiting_bytes = 0
+        self._pairs = Spool()
+        """For each row, a hash of each word with the next."""
 
     def add(self, text: str) -> None:
         if not text.isascii():
-            text = _UNSPACED_SCRIPT.sub(r" \g<0> ", _WIDE_PUNCTUATION.sub(" ", text))
-        words = text.lower().encode().translate(_PUNCTUATION_TO_SPACE).split()
-        self._words.append(array("I", [0, *map(crc32, words)]).tobytes())
+            text = _UNSPACED_SCRIPT.sub(r" \g<0> ", _WIDE_PUNCTUATION.sub(" ", text.lower()))
+        self._waiting.append(text.encode().translate(_WORDS_AND_SPACES))
+        self._waiting_bytes += len(text)
+        if self._waiting_bytes >= _BATCH_BYTES:
+            self._hash_waiting()
 
     def find(self, rows: Indices) -> Iterator[tuple[int, int, float]]:
         """Among these rows: each near duplicate, an earlier row that it resembles, and how much."""
+        self._hash_waiting()
         template = self._template(rows)
         signatures = np.concatenate([_signatures(batch, template) for batch in self._batches(rows)])
         shared = set(template.tolist())
         for later, earlier in _candidates(signatures):
             row, other = int(rows[later]), int(rows[earlier])
-            ours, theirs = (set(_pairs(self._words[index]).tolist()) - shared for index in (row, other))
+            ours, theirs = (set(array("I", self._pairs[index])) - shared for index in (row, other))
             common = len(ours & theirs)
             if common and (similarity := common / (len(ours) + len(theirs) - common)) >= SIMILARITY:
                 yield row, other, similarity
 
+    def _hash_waiting(self) -> None:
+        words = _word_hashes(b" \0 " + b"".join(text + b" \0 " for text in self._waiting))
+        pairs = (words[:-1] * np.uint32(0x9E3779B1) + words[1:]).tobytes()
+        # The word between rows hashes to zero, and pairs with each row's first and last.
+        for start, end in pairwise((4 * np.flatnonzero(words == 0)).tolist()):
+            self._pairs.append(pairs[start:end])
+        self._waiting, self._waiting_bytes = [], 0
+
     def _template(self, rows: Indices) -> Hashes:
         """Word pairs that very many rows have. One long instruction in every prompt makes no rows alike."""
         sample = rows[:: max(1, len(rows) // _TEMPLATE_SAMPLE)].tolist()
-        pairs = np.concatenate([np.unique(_pairs(self._words[row][:_BATCH_WORDS])) for row in sample])
-        values, counts = np.unique(pairs, return_counts=True)
-        return values[counts >= max(_TEMPLATE_MIN_ROWS, _TEMPLATE_SHARE * len(sample))]
+        counts = Counter(
+            pair for row in sample for pair in set(array("I", self._pairs[row][:_TEMPLATE_BYTES]))
+        )
+        least = max(_TEMPLATE_MIN_ROWS, _TEMPLATE_SHARE * len(sample))
+        return np.array([pair for pair, count in counts.items() if count >= least], dtype=np.uint32)
 
     def _batches(self, rows: Indices) -> Iterator[list[bytes]]:
         batch, size = [], 0
         for row in rows.tolist():
-            batch.append(self._words[row])
-            size += len(batch[-1]) // 4
-            if size >= _BATCH_WORDS:
+            batch.append(self._pairs[row])
+            size += len(batch[-1])
+            if size >= _BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
 
 
-def _pairs(words: bytes) -> Hashes:
-    """A hash of each word with the next. Every row starts with a zero, so rows can be joined."""
-    hashes = np.frombuffer(words + bytes(4), dtype=np.uint32)
-    return hashes[:-1] * np.uint32(0x9E3779B1) + hashes[1:]
+def _word_hashes(text: bytes) -> Hashes:
+    """Hash each word by its first and last eight bytes. The text starts and ends with a space."""
+    is_space = np.frombuffer(text, dtype=np.uint8) == ord(" ")
+    edges = np.flatnonzero(is_space[:-1] != is_space[1:]) + 1
+    starts, ends = edges[::2], edges[1::2]
+    eight_bytes_at = np.ndarray(len(text), dtype="<u8", buffer=text + bytes(8), strides=(1,))
+    beyond_word = (8 * (8 - np.minimum(ends - starts, 8))).astype(np.uint64)
+    first = eight_bytes_at[starts] << beyond_word >> beyond_word
+    last = eight_bytes_at[np.maximum(starts, ends - 8)] << beyond_word
+    mixed = first * np.uint64(0x9E3779B97F4A7C15) + last * np.uint64(0xC2B2AE3D27D4EB4F)
+    return (mixed >> np.uint64(32)).astype(np.uint32) | (first != 0)
 
 
 def _signatures(batch: list[bytes], template: Hashes) -> NDArray[np.uint16]:
-    pairs = _pairs(b"".join(batch))
-    starts = np.cumsum([0, *(len(words) // 4 for words in batch[:-1])])
+    pairs = np.frombuffer(b"".join(batch), dtype=np.uint32)
+    starts = np.cumsum([0, *(len(row) // 4 for row in batch[:-1])])
     ignored = np.isin(pairs, template) * np.uint32(0xFFFFFFFF)
-    pairs ^= pairs >> 15
+    pairs = pairs ^ pairs >> 15
     least = [np.minimum.reduceat(pairs * multiplier | ignored, starts) for multiplier in _MULTIPLIERS]
     return np.stack(least, axis=1).astype(np.uint16)
 

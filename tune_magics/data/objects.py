@@ -107,7 +107,8 @@ def _digested(rows: Iterable[Row], digest: Callable[[bytes], None]) -> Iterator[
         yield row
 
 
-def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
+def _pandas_records(frame: Any) -> Iterator[dict[str, Any] | None]:
+    """None stands for an empty row, which `read_excel` keeps."""
     frame = frame.to_frame(frame.name or "text") if frame.ndim == 1 else frame
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()][0]
@@ -120,14 +121,18 @@ def _pandas_records(frame: Any) -> Iterator[dict[str, Any]]:
         name for name in floats if (frame[name].dropna() % 1 == 0).all() and frame[name].abs().max() < 2**53
     ]
     frame = frame.astype(dict.fromkeys(whole, "Int64")) if whole else frame
-    names = list(frame.columns)
-    return (dict(zip(names, cells, strict=True)) for cells in frame.itertuples(index=False, name=None))
+    for cells, is_empty in zip(
+        frame.itertuples(index=False, name=None), frame.isna().all(axis=1), strict=True
+    ):
+        yield None if is_empty else dict(zip(frame.columns, cells, strict=True))
 
 
 def _typed_rows(
     records: Iterable[Any], class_names: Mapping[str, list[str]] | None = None, padded: bool = False
 ) -> Iterator[Row]:
     for number, record in enumerate(records, 1):
+        if record is None:
+            continue
         value = _plain(record, number, padded, depth=0)
         for column, names in (class_names or {}).items():
             if isinstance(index := value.get(column), int):
@@ -140,7 +145,7 @@ def _plain(value: Any, line: int, padded: bool, depth: int) -> Any:
     if isinstance(value, str):
         if len(value) > limits.ROW_CHARACTERS:
             raise limits.row_too_long(line)
-        return str.__str__(value) if type(value) is str else "".join(value)
+        return str.__str__(value)  # Of a subclass, such as an enum, only the text.
     if depth > limits.NESTING:
         raise limits.nested_too_deeply(line)
     if value is None or type(value) in (bool, int, float):

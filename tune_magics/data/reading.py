@@ -18,7 +18,6 @@ from tune_magics.data.sensitive import quote
 from tune_magics.data.shapes import make_example
 from tune_magics.data.sources import Source, open_source
 from tune_magics.data.spool import Spool
-from tune_magics.data.turns import is_blank
 from tune_magics.errors import TuneError, writing_to
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.data import DataSummary
@@ -51,7 +50,8 @@ def read_checked(
         data = _Reading(opened, request, reporter).check(given, system)
     if strict and data.summary.skipped:
         raise TuneError(
-            f"{units.count(data.summary.skipped, 'row')} of {opened.name} cannot be used:\n{first_errors(data.log)}",
+            f"{units.count(data.summary.skipped, 'row')} of {opened.name} cannot be used:\n"
+            f"{first_errors(data.log)}",
             "Mend them, or leave out --strict to skip them.",
         )
     return data
@@ -80,7 +80,7 @@ class _Reading:
             try:
                 values = {role: cells.get(name) for role, name in layout.columns.items()}
                 example = make_example(layout.kind, values, system, flaws)
-                self._source.digest.update(inspection.add(example, place, flaws))
+                inspection.add(example, place, flaws)
             except BrokenRow as broken:
                 self._skip(_with_missing_keys(broken.flaw, layout, cells), place)
         if not inspection.places:
@@ -104,7 +104,9 @@ class _Reading:
         )
         return CheckedData(
             summary=summary,
-            digest=hashlib.sha256(self._source.digest.digest()).hexdigest(),
+            digest=hashlib.sha256(
+                self._source.digest.digest() + inspection.fingerprints.whole.tobytes()
+            ).hexdigest(),
             encoded=inspection.encoded,
             places=inspection.places,
             log=self._log,
@@ -122,12 +124,7 @@ class _Reading:
                 for line, cells, flaw in table.rows:
                     self._report("Reading rows", len(self._rows))
                     place = place_of(file_number, line)
-                    if (
-                        cells is not None
-                        and not all(map(is_blank, cells.values()))
-                        or cells
-                        and _is_object(table.format)
-                    ):
+                    if cells is not None:
                         cells = _flattened(cells, self._request)
                         self._profile.add(cells)
                         self._rows.append(pickle.dumps((place, cells, flaw)))
@@ -174,16 +171,12 @@ class _Reading:
             yield Flaw("unused-columns", f"Not used: {listed(unused)}.")
 
 
-def _is_object(format: str) -> bool:
-    return format.startswith("JSON")
-
-
 def _flattened(cells: Cells, request: Request) -> Cells:
     """Bring nested fields up as `outer.inner`, when the user names one or the top level has no known name."""
     named = [name.partition(".")[0] for name in request.named_columns if "." in name]
     if not named and any(map(role_of, cells)):
         return cells
-    flat = {}
+    flat: Cells = {}
     for name, value in cells.items():
         if isinstance(value, dict) and name not in request.named_columns and (name in named or not named):
             flat |= {f"{name}.{inner}": part for inner, part in value.items()}

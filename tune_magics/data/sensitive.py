@@ -1,6 +1,7 @@
 """Find likely secrets and personal data, and hide them in whatever is shown."""
 
 import re
+import string
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ _BY_CLUE = (
     _secret("an AWS access key", "akia", r"\bAKIA[A-Z\d]{16}\b"),
     _secret("a Google API key", "aiza", r"\bAIza[\w-]{30,}"),
     _secret("a Slack token", "xox", r"\bxox[abprs]-[\w-]{10,}"),
-    _secret("a private key", "private key", r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----[\w\s+/=]*"),
+    _secret("a private key", "-----begin", r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----[\w\s+/=]*"),
     _secret("a JSON web token", "eyj", r"(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
     _secret("a password in a URL", "@", r"://[^\s/:@]{1,200}:([^\s/@]{1,200})@"),
     _secret("a bearer token", "bearer ", r"(?i)bearer ([\w.~+/-]{20,})", _looks_random),
@@ -72,12 +73,18 @@ _BY_DIGITS = (
     _personal("a phone number", "", r"(?<![\w)])\+[1-9](?:[ ()-]{0,2}\d){9,13}\b"),
     _personal("a phone number", "", r"(?<![\w.-])(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4}(?![\w-])"),
 )
+# Quicker still is a single rare character, where the clue has one.
+_CAPITALS = {"akia": "K", "aiza": "I", "eyj": "J"}
+_SIGNS = [
+    (_CAPITALS.get(detector.clue) or detector.clue.strip(string.ascii_lowercase + " ")[:1], detector)
+    for detector in _BY_CLUE
+]
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
 def _matches(text: str) -> Iterator[tuple[Detector, int, int]]:
     lower = text.lower()
-    detectors = [detector for detector in _BY_CLUE if detector.clue in lower]
+    detectors = [detector for sign, detector in _SIGNS if sign in text and detector.clue in lower]
     if b"000000000" in text.encode(errors="replace").translate(_DIGITS_TO_ZERO, b" ().-"):
         detectors += _BY_DIGITS
     for detector in detectors:

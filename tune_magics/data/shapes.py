@@ -176,7 +176,7 @@ def _preference(values: Values, flaws: list[Flaw]) -> Example:
 
 def _cut_shared_opening(chosen: Message, rejected: Message) -> list[Message]:
     """With no prompt column, the prompt is what both texts start with, up to a sentence or else a word."""
-    shared = os.path.commonprefix([chosen["content"], rejected["content"]])
+    shared = os.path.commonprefix([chosen["content"], rejected["content"]])  # noqa: RUF071 (these are no paths)
     cut = re.match(r"(?s).*(?:[?:]\s|\n)", shared) or re.match(r"(?s).*\s", shared)
     if not cut:
         return []

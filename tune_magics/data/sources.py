@@ -4,24 +4,25 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tune_magics.data.formats import DATA_SUFFIXES, PROSE_SUFFIXES, read_file, read_typed
+from tune_magics.data.folders import DATA_SUFFIXES, PROSE_SUFFIXES, folder_files
+from tune_magics.data.formats import read_file, read_typed
+from tune_magics.data.hub import hub_files
 from tune_magics.data.objects import read_object
-from tune_magics.data.remote import download, hub_files, url_name
-from tune_magics.data.rows import Flaw, Request, Table, TypedRows, did_you_mean, listed
+from tune_magics.data.rows import Request, Table, TypedRows, did_you_mean
 from tune_magics.data.sensitive import quote
+from tune_magics.data.urls import download, url_name
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Reporter
 
+_HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 _USUAL_FOLDERS = {"data", "dataset", "datasets", "content", "input", "inputs", "files", "drive", "tmp"}
-_SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|changelog)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
 
 
 class Part(NamedTuple):
@@ -53,8 +54,9 @@ def open_source(source: object, request: Request, scratch: Path, reporter: Repor
     if re.match(r"(?i)https?://", typed):
         name = url_name(typed)
         files = {name: download(typed, scratch, reporter)}
-    elif isinstance(source, str) and _is_hub_id(typed):
-        name, files = typed, hub_files(typed, request, reporter)
+    elif isinstance(source, str) and (typed.startswith(_HUB_PREFIX) or _is_hub_id(typed)):
+        name = typed.removeprefix(_HUB_PREFIX)
+        files = hub_files(name, request, reporter)
     else:
         name, files = _local_files(typed, request)
     parts = [
@@ -86,7 +88,7 @@ def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
         if path.is_dir():
-            return path.resolve().name, _folder_files(path, request)
+            return path.resolve().name, folder_files(path, request)
         if path.exists():
             return path.name, {path.name: path}
         matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))  # noqa: PTH207
@@ -96,42 +98,6 @@ def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:
         raise _missing(path)
     except OSError as error:
         raise TuneError(f"Could not read {quote(typed, 200)}: {error.strerror}.", "Check the path.") from None
-
-
-def _folder_files(folder: Path, request: Request) -> dict[str, Path]:
-    """The folder's data files, or else its documents. Files named after other splits are left out."""
-    everything = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
-    for suffixes in (DATA_SUFFIXES, PROSE_SUFFIXES):
-        names = [name for name in everything if name.lower().removesuffix(".gz").endswith(suffixes)]
-        if names:
-            break
-    else:
-        raise TuneError(
-            f"The folder {folder} holds no data files.",
-            f"Their names end in {', '.join((*DATA_SUFFIXES, *PROSE_SUFFIXES))}. Name others with a pattern: FOLDER/*.",
-        )
-    if (
-        others := [name for name in everything if name not in set(names)]
-        if len(names) < len(everything)
-        else []
-    ):
-        request.remarks.append(Flaw("unread-part", f"Not read: {listed(others, 5)}."))
-    splits = {name: match[1].lower() if (match := _SPLIT_NAME.search(name)) else "train" for name in names}
-    if request.split or (suffixes is DATA_SUFFIXES and any(re.search("(?i)train", name) for name in names)):
-        chosen = request.choose_part(sorted(set(splits.values())), "split")
-        names = [name for name in names if splits[name] == chosen]
-        request.split = None  # It has chosen files, so it names no sheet inside them.
-    return {name: everything[name] for name in names}
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "~$", "__MACOSX")) or _ABOUT_THE_DATA.fullmatch(path.name):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink() and path.name != "tune-runs":
-            yield from _walk(path)
 
 
 def _missing(path: Path) -> TuneError:

@@ -41,7 +41,7 @@ def split_indices(data: CheckedData, fraction: float, seed: int) -> tuple[list[i
         if len(held) + len(group) <= wanted:
             held.update(group)
     if not held and len(groups) > 1:
-        held.update(min(groups, key=len))
+        held = set(sorted(groups, key=len)[0])
     return [row for row in range(rows) if row not in held], sorted(held)
 
 

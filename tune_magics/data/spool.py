@@ -15,7 +15,7 @@ class Spool:
     """An append-only list of byte strings in a temporary file that goes away with the object."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(prefix="tune-magics-")  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=1 << 16, prefix="tune-magics-")  # noqa: SIM115
         self._offsets = array("q", [0])
         self._at_end = True
         self._lock = threading.Lock()  # A panel may page through rows while a cell reads them.

@@ -1,4 +1,4 @@
-"""Fetch data from a URL or from the Hugging Face hub."""
+"""Fetch data from a URL."""
 
 import base64
 import http.client
@@ -6,11 +6,10 @@ import re
 import urllib.error
 import urllib.request
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from tune_magics import units
 from tune_magics.data import limits
-from tune_magics.data.rows import Request
 from tune_magics.data.sensitive import mask
 from tune_magics.errors import TuneError, is_disk_full
 from tune_magics.specs.base import Reporter
@@ -68,14 +67,10 @@ def _request(url: str) -> urllib.request.Request:
     parts = urlsplit(url)
     address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
     request = urllib.request.Request(
-        re.sub(r"[^!-~]+", lambda match: urllib.parse.quote(match[0]), address),
+        re.sub(r"[^!-~]+", lambda match: quote(match[0]), address),
         headers={"User-Agent": "tune-magics"},
     )
     if parts.username:
         login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
         request.add_unredirected_header("Authorization", f"Basic {login}")  # Not for the host of a redirect.
     return request
-
-
-def hub_files(dataset: str, request: Request, reporter: Reporter | None) -> dict[str, Path]:
-    raise TuneError(f"There is no file {dataset}.", "Check the name.")
