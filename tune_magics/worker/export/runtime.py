@@ -6,6 +6,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,7 @@ class Vocabulary:
     def ends_generation(self, token: int) -> bool:
         return llama_cpp.llama_vocab_is_eog(self._vocab, token)
 
+    @cached_property
     def chat_formatter(self) -> Any:
         """The embedded template, as `create_chat_completion` renders it."""
         return llama_cpp.llama_chat_format.Jinja2ChatFormatter(

@@ -24,11 +24,10 @@ def check_tokens(path: Path, recording: Recording, tokenizer: Tokenizer) -> int:
         if not vocabulary.ends_generation(recording.stop_ids[0]):
             terminator = tokenizer.id_to_token(recording.stop_ids[0])
             raise TuneError(f"llama.cpp would not stop at {terminator}, which ends an answer.", NOT_EXPORTED)
-        formatter = vocabulary.chat_formatter()
 
         def render(case: Case, messages: list[Message]) -> str:
             try:
-                return formatter(messages=messages, tools=case.tools).prompt
+                return vocabulary.chat_formatter(messages=messages, tools=case.tools).prompt
             except Exception as error:  # A template can raise anything.
                 raise TuneError(f"The chat template fails in llama.cpp: {error}", NOT_EXPORTED) from None
 
