@@ -26,7 +26,9 @@ def is_disk_full(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return True
     # safetensors and torch report a failed write as text in their own exception types.
-    return any(sign in str(error) for sign in ("No space left on device", "unexpected pos", "file write failed"))
+    return any(
+        sign in str(error) for sign in ("No space left on device", "unexpected pos", "file write failed")
+    )
 
 
 def disk_full_error(place: Path) -> TuneError:

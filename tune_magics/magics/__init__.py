@@ -1,0 +1,1 @@
+"""`%tune` and `%%tune`: parse and dispatch, nothing else."""

@@ -1,0 +1,1 @@
+"""Run folders on disk, which are the only state."""

@@ -118,6 +118,7 @@ def _portable(template: str) -> str:
         lambda call: json.dumps(PINNED_DATE.strftime(call[2])),
         template,
     )
+    template = template.replace("strftime_now is defined", "true")
     template = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", template)
     return re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", template)
 

@@ -5,7 +5,6 @@ rewrites earlier turns (Qwen3 drops their reasoning), a conversation therefore g
 """
 
 import os
-import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ from jinja2 import TemplateError
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Example, Message
 from tune_magics.specs.model import ChatFormat
+from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern
 
-# Unicode noncharacters, which are reserved for a program's own use.
-TOKEN_BREAK = "\ufdd0"
-ANCHOR = "\ufdd1"
+ANCHOR = "\ufdd1"  # A Unicode noncharacter, so no one's text holds it.
 
 FILL_IN_TOKENS = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -70,8 +68,8 @@ class Renderer:
         self.format = chat_format
         self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(chat_format.stop_tokens))
         added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special} | set(chat_format.stop_tokens)
-        self.special_pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        special = [token.content for token in added if token.special]
+        self.special_pattern = special_pattern([*special, *chat_format.stop_tokens])
 
     def render(self, example: Example) -> Row:
         row: Row = []
@@ -87,8 +85,8 @@ class Renderer:
         if "text" in example:
             return [self._text_turn(example["text"])]
         if "middle" in example:
-            return [self._fill_in_turn(self._as_text(example))]
-        messages, tools = self._as_text(example["messages"]), self._as_text(example.get("tools"))
+            return [self._fill_in_turn(as_text(self.special_pattern, example))]
+        messages, tools = as_text(self.special_pattern, [example["messages"], example.get("tools")])
         try:
             return self._chat_turns(messages, tools)
         except TemplateRefusal:
@@ -98,7 +96,9 @@ class Renderer:
 
     def prompt_ids(self, messages: list[Message], **template_options: Any) -> list[int]:
         """The prompt for the next answer, as chat sends it."""
-        return self._encode(self._apply(self._as_text(messages), None, True, **template_options))
+        return self._encode(
+            self._apply(as_text(self.special_pattern, messages), None, True, **template_options)
+        )
 
     def _chat_turns(self, messages: list[Message], tools: Any) -> list[Turn]:
         turns = []
@@ -163,16 +163,6 @@ class Renderer:
         except (TemplateError, TypeError) as error:
             raise TemplateRefusal(str(error)) from None
 
-    def _as_text(self, value: Any) -> Any:
-        """Break up special tokens that someone typed, so that they cannot end or forge a turn."""
-        if isinstance(value, str):
-            return self.special_pattern.sub(lambda token: token[0][0] + TOKEN_BREAK + token[0][1:], value)
-        if isinstance(value, list):
-            return [self._as_text(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self._as_text(item) for key, item in value.items()}
-        return value
-
     def _encode(self, text: str) -> list[int]:
         first, *rest = text.split(TOKEN_BREAK)
         ids: list[int] = self.tokenizer.encode(first, add_special_tokens=False)
@@ -212,7 +202,9 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
         if message.get("tool_calls"):
             calls = [call | {"id": f"call{made + n:05d}"} for n, call in enumerate(message["tool_calls"])]
             made += len(calls)
-            waiting = [(old.get("id"), new["id"]) for old, new in zip(message["tool_calls"], calls, strict=True)]
+            waiting = [
+                (old.get("id"), new["id"]) for old, new in zip(message["tool_calls"], calls, strict=True)
+            ]
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and waiting:
             answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])

@@ -1,0 +1,31 @@
+import type { AnyModel } from "@anywidget/types";
+
+export function element<Tag extends keyof HTMLElementTagNameMap>(
+  tag: Tag,
+  properties: Partial<HTMLElementTagNameMap[Tag]> = {},
+  ...children: (Node | string)[]
+): HTMLElementTagNameMap[Tag] {
+  const created = Object.assign(document.createElement(tag), properties);
+  created.append(...children);
+  return created;
+}
+
+export function panel(verb: string, ...children: Node[]): HTMLElement {
+  const root = element("div", { className: "tune tex2jax_ignore mathjax_ignore" }, ...children);
+  root.dataset.tunePanel = verb;
+  root.dataset.lmSuppressShortcuts = "true"; // Keys typed here are not notebook commands.
+  return root;
+}
+
+/** Call `apply` with a trait's value, now and at every change, until `signal` aborts. */
+export function watch<State extends Record<string, unknown>, Name extends keyof State & string>(
+  model: AnyModel<State>,
+  name: Name,
+  signal: AbortSignal,
+  apply: (value: State[Name]) => void,
+): void {
+  const update = () => apply(model.get(name));
+  model.on(`change:${name}`, update);
+  signal.addEventListener("abort", () => model.off(`change:${name}`, update));
+  update();
+}

@@ -1,0 +1,5 @@
+import sys
+
+from tune_magics.cli import main
+
+sys.exit(main())

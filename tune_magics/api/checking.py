@@ -1,0 +1,141 @@
+"""`check`: what is in a dataset, what is wrong with it, and what a model would learn from it."""
+
+import bisect
+import functools
+import shutil
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tune_magics import units
+from tune_magics.api.datasets import learnable, nothing_to_learn, read_data
+from tune_magics.api.verb import verb
+from tune_magics.api.waiting import complete
+from tune_magics.data import CheckedData, mask, write_fixed
+from tune_magics.errors import TuneError, writing_to
+from tune_magics.panels.check_panel import CheckView, RowView, masked_tokens, parts_of, show_check
+from tune_magics.panels.display import Displayed
+from tune_magics.panels.live import Live
+from tune_magics.planning.hub import hub_environment, resolve_model
+from tune_magics.specs.base import Example
+from tune_magics.specs.data import Finding, Problem
+from tune_magics.specs.findings import headline
+from tune_magics.specs.jobs import TokensJob
+from tune_magics.specs.options import CheckOptions
+from tune_magics.specs.tokens import TokenReport, TokenView
+from tune_magics.store.runs import Located, TokensFolder, write_examples
+from tune_magics.store.token_views import read_views
+
+SEVERITIES = ("error", "warning", "info")
+
+
+class Tokenised:
+    """A dataset put through a model's tokenizer by a worker. Its files last as long as this object."""
+
+    def __init__(self, data: CheckedData, options: CheckOptions, model_name: str, live: Live) -> None:
+        model = resolve_model(model_name)
+        self._folder = TokensFolder(Path(tempfile.mkdtemp(prefix="tune-magics-")))
+        self._indices = array("q")  # The example behind each stored row.
+
+        def rows() -> Iterator[Located]:
+            for index, located in learnable(data):
+                self._indices.append(index)
+                yield located
+
+        job = TokensJob(
+            model=model, max_length=options.max_length, trust_remote_code=options.trust_remote_code
+        )
+        cleanup = weakref.finalize(self, shutil.rmtree, self._folder.path, ignore_errors=True)
+        with writing_to(self._folder.path):
+            self._folder.write_job(job)
+            write_examples(self._folder.examples_file, rows())
+        if not self._indices:
+            raise nothing_to_learn(data)
+        try:
+            complete(self._folder, hub_environment(model), live)
+        except TuneError as error:
+            if str(self._folder.log_file) in error.fix:
+                cleanup.detach()
+            raise
+        self.report = TokenReport.model_validate_json(self._folder.result_file.read_bytes())
+        self.flagged = {
+            code: [self._indices[row] for row in rows] for code, rows in self.report.flagged.items()
+        }
+
+    def views(self, index: int) -> list[TokenView] | None:
+        row = bisect.bisect_left(self._indices, index)
+        stored = row < len(self._indices) and self._indices[row] == index
+        return read_views(self._folder.views_file, row) if stored else None
+
+
+class DataReport(Displayed):
+    """What `check` found."""
+
+    def __init__(self, data: CheckedData, tokenised: Tokenised | None, notes: list[str]) -> None:
+        self._data, self._tokenised, self._notes = data, tokenised, notes
+
+    @property
+    def rows(self) -> int:
+        """The number of usable rows."""
+        return self._data.summary.rows
+
+    @property
+    def examples(self) -> Sequence[Example]:
+        """The usable rows, as dicts in TRL's conversational forms."""
+        return self._data.examples
+
+    @functools.cached_property
+    def problems(self) -> list[Problem]:
+        """Every problem in line order, each with `.line`, `.severity` and `.message`."""
+        found = [*self._data.problems, *(self._tokenised.report.problems if self._tokenised else [])]
+        return sorted(found, key=lambda problem: (problem.file or "", problem.line or 0))
+
+    def __repr__(self) -> str:
+        summary = self._data.summary
+        return f"<DataReport {summary.source}: {units.count(self.rows, 'usable row')}, {summary.skipped:,} skipped>"
+
+    def _findings(self) -> list[Finding]:
+        found = [*self._data.summary.findings, *(self._tokenised.report.findings if self._tokenised else [])]
+        return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
+
+    def _row(self, index: int) -> RowView:
+        line, file = self._data.locate(index)
+        views = self._tokenised.views(index) if self._tokenised else None
+        return RowView(
+            place=f"{file}, line {line:,}" if file else f"Line {line:,}",
+            parts=parts_of(self.examples[index], mask),
+            sequences=views and [masked_tokens(view, mask) for view in views],
+            problems=[problem for problem in self.problems if problem.line == line and problem.file == file],
+        )
+
+    def _show(self) -> None:
+        flagged = {finding.code: self._data.flagged(finding.code) for finding in self._data.summary.findings}
+        tokens = self._tokenised.report if self._tokenised else None
+        flagged |= self._tokenised.flagged if self._tokenised else {}
+        show_check(CheckView(self._data.summary, self._findings(), tokens, self._notes, flagged, self._row))
+
+
+@verb(CheckOptions)
+def check(options: CheckOptions) -> DataReport:
+    """Read a dataset, and report what it holds and what is wrong with it."""
+    with Live("check", "Checking the data") as live:
+        data, held_out = read_data(options, live)
+        tokenised = Tokenised(data, options, options.model, live) if options.model else None
+    errors = (
+        [finding for finding in tokenised.report.findings if finding.severity == "error"] if tokenised else []
+    )
+    if errors and options.strict:
+        raise TuneError(f"--strict allows no skipped row. {headline(errors[0])}", errors[0].fix)
+    notes = []
+    if held_out:
+        summary = held_out.summary
+        notes.append(
+            f"Held out: {units.count(summary.rows, 'row')} of {summary.source}, {summary.skipped:,} skipped."
+        )
+    if options.fix:
+        notes.append(f"Wrote {units.count(write_fixed(data, options.fix), 'clean row')} to {options.fix}.")
+    if not tokenised:
+        notes.append("Add --model to see each row in tokens, with those that get loss marked.")
+    return DataReport(data, tokenised, notes)

@@ -1,0 +1,38 @@
+"""Read a verb's data, and find the rows that training learns from."""
+
+from collections.abc import Iterable, Iterator
+
+from tune_magics.data import CheckedData, read_checked, sft_example, with_overlap
+from tune_magics.errors import TuneError
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.options import DataOptions
+from tune_magics.store.runs import Located
+
+
+def read_data(options: DataOptions, reporter: Reporter) -> tuple[CheckedData, CheckedData | None]:
+    """The data, and the held-out data if `val` names any."""
+    shared = {"columns": options.columns, "system": options.system, "strict": options.strict}
+    data = read_checked(options.data, split=options.split, reporter=reporter, **shared)  # type: ignore[arg-type]
+    if options.val is None or isinstance(options.val, float):
+        return data, None
+    try:
+        held_out = read_checked(options.val, reporter=reporter, **shared)  # type: ignore[arg-type]
+    except TuneError as error:
+        raise TuneError(f"In the held-out data (--val): {error.message}", error.fix) from None
+    return with_overlap(data, held_out), held_out
+
+
+def learnable(data: CheckedData, indices: Iterable[int] | None = None) -> Iterator[tuple[int, Located]]:
+    """The rows that have something to imitate, each after its index."""
+    wanted = None if indices is None else set(indices)
+    for index, example in enumerate(data.examples):
+        if (wanted is None or index in wanted) and (learned := sft_example(example)) is not None:
+            yield index, (*data.locate(index), learned)
+
+
+def nothing_to_learn(data: CheckedData) -> TuneError:
+    lack = "every answer is marked bad" if data.summary.kind == "feedback" else "its rows have no answers"
+    return TuneError(
+        f"{data.summary.source} has nothing to learn from: {lack}.",
+        "Add a column of good answers, or name it with --columns prompt=...,response=...",
+    )

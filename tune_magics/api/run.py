@@ -1,0 +1,158 @@
+"""A training run, read from its folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tune_magics.api.waiting import wait_or_stop
+from tune_magics.errors import TuneError
+from tune_magics.jobs.batch import follow, request_stop
+from tune_magics.panels.display import Displayed, mark_shown
+from tune_magics.panels.job_view import JobView, train_view
+from tune_magics.panels.live import Live, job_values
+from tune_magics.panels.markup import present
+from tune_magics.specs.events import Status
+from tune_magics.store.runs import RunFolder, all_runs, find_run, home
+
+
+class Run(Displayed):
+    """A training run. It holds no state of its own, so it is always up to date."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._job = folder.job
+        self.cached = False
+        """Whether `train` found this run already finished."""
+
+    @property
+    def id(self) -> str:
+        return self._folder.id
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def status(self) -> Status:
+        return self._folder.status
+
+    @property
+    def adapter_path(self) -> Path:
+        """An ordinary PEFT folder with the tokenizer. After full fine-tuning, a whole model folder."""
+        return self._folder.weights
+
+    @property
+    def pid(self) -> int | None:
+        """The process id of the run's latest worker."""
+        started = self._folder.history.started
+        return started.pid if started else None
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each optimizer step. Those after which the model was validated have `val_loss`."""
+        history = self._folder.history
+        validated = {point.step: {"val_loss": point.loss} for point in history.validations}
+        return [step.model_dump(exclude={"type"}) | validated.get(step.step, {}) for step in history.steps]
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Show the run until it ends, or for `timeout` seconds. Raises `TuneError` if it failed."""
+        self._follow(lambda: None, timeout)
+        return self
+
+    def stop(self) -> "Run":
+        """Save and stop, and return once that is done. The same `train` call resumes the run."""
+        if self.status == "running":
+            request_stop(self._folder)
+            follow(self._folder, lambda: None)
+        return self
+
+    def load(self) -> tuple[Any, Any]:
+        """The trained model and its tokenizer, in this process. This imports torch."""
+        from tune_magics.api.in_kernel import load_run
+
+        return load_run(trained_run(self, "load"))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}: {self.status}>"
+
+    def _view(self, *remarks: str) -> JobView:
+        view = train_view(
+            self.id, self._job, self._folder.history, self.status, self._folder.stop_file.exists()
+        )
+        return JobView(**vars(view) | {"notices": [*remarks, *view.notices]})
+
+    def _show(self) -> None:
+        reused = [
+            "This run had already finished, so nothing was trained. --fresh trains it again."
+        ] * self.cached
+        present("job", "train", **job_values(self._view(*reused)))
+
+    def _follow(self, start: Callable[[], None], timeout: float | None, *remarks: str) -> None:
+        with Live("train", self.id) as live:
+
+            def draw() -> None:
+                live.update(self._view(*remarks))
+
+            def start_and_follow() -> None:
+                start()
+                follow(self._folder, draw, timeout)
+
+            interrupted = wait_or_stop(self._folder, start_and_follow, draw)
+            if (
+                self._folder.history.plan or self.status != "failed"
+            ):  # An early failure is told by its error alone.
+                live.finish("job", **job_values(live.unprinted(self._view())))
+                mark_shown(self)
+        if self.status == "failed":
+            raise self._folder.failure()
+        if interrupted and self.status != "succeeded":
+            raise self._stopped_error()
+        if interrupted:
+            raise TuneError(
+                f"Interrupted, but run {self.id} had just finished.", "The same command returns it at once."
+            )
+
+    def _stopped_error(self) -> TuneError:
+        step = self._folder.history.saved_step
+        if self.status == "running":
+            return TuneError(
+                f"Run {self.id} is still saving, and will then stop.", "%tune runs shows when it has."
+            )
+        if step is None:
+            return TuneError("Training was stopped before its first step.", "Run this again to start it.")
+        return TuneError(
+            f"Training was stopped, and is saved at step {step:,}.",
+            "Run this again to resume. To use it as it is: %tune export, %tune chat, "
+            f"or run = tune_magics.runs()[0] (its id is {self.id}).",
+        )
+
+
+def run_folder(reference: object) -> RunFolder:
+    if isinstance(reference, Run):
+        return reference._folder
+    if isinstance(reference, str | Path):
+        return find_run(str(reference))
+    raise TuneError(
+        f"A {type(reference).__name__} is not a run.", "Give what train returned, or a run's id or name."
+    )
+
+
+def trained_run(reference: object, purpose: str) -> RunFolder:
+    """The run that `reference` names, or else the latest one that has weights."""
+    if reference is None:
+        runs = all_runs()
+        folder = next((run for run in runs if run.has_weights or run.status == "running"), None)
+        if folder is None:
+            raise TuneError(
+                f"There is no trained run to {purpose} in {home()}.", "Start one with %tune train DATA."
+            )
+    else:
+        folder = run_folder(reference)
+    if folder.status == "running":
+        raise TuneError(
+            f"Run {folder.id} is still training.",
+            "Wait for it with run.wait(), or end it early with %tune stop.",
+        )
+    if not folder.has_weights:
+        raise TuneError(f"Run {folder.id} has saved no weights to {purpose}.", "Run its train command again.")
+    return folder

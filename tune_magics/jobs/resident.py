@@ -1,0 +1,100 @@
+"""A worker that keeps a model loaded, behind a pipe. It ends when the pipe closes, so never outlives the kernel."""
+
+import itertools
+import os
+import queue
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from tune_magics.errors import TuneError
+from tune_magics.jobs.process import spawn
+from tune_magics.specs.base import Message, Reporter, Spec
+from tune_magics.specs.events import Ended, Phase
+from tune_magics.specs.options import Sampling
+from tune_magics.specs.resident import Answered, Ask, Load, Piece, Ready, Reply
+from tune_magics.store.job_folder import unexplained_exit
+
+
+class Resident:
+    def __init__(self, load: Load, environment: Mapping[str, str], reporter: Reporter) -> None:
+        descriptor, name = tempfile.mkstemp(prefix="tune-magics-", suffix=".log")
+        os.close(descriptor)
+        self._log_file = Path(name)
+        self._process = spawn(
+            "resident.main", name, log_file=self._log_file, environment=environment, piped=True
+        )
+        self._failures: list[TuneError] = []
+        self.close = weakref.finalize(self, _end, self._process, self._log_file, self._failures)
+        self._ids = itertools.count(1)
+        # Read by a thread, so that an interrupt never lands in the middle of a line.
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=_read, args=(self._process.stdout, self._replies), daemon=True).start()
+        try:
+            self._send(load)
+            while not isinstance(reply := self._receive(0), Ready):
+                assert isinstance(reply, Phase)
+                reporter.phase(reply.label, reply.done, reply.total)
+        except BaseException:
+            self.close()
+            raise
+        self.port = reply.port
+
+    @property
+    def alive(self) -> bool:
+        return self.close.alive and self._process.returncode is None
+
+    def ask(self, messages: list[Message], sampling: Sampling) -> Iterator[Piece | Answered]:
+        """Leaving the iterator early cancels the answer."""
+        request = Ask(id=next(self._ids), messages=messages, sampling=sampling)
+        self._send(request)
+        try:
+            while isinstance(reply := self._receive(request.id), Piece):
+                yield reply
+        except BaseException:
+            self._send(Ask(id=next(self._ids)))
+            raise
+        assert isinstance(reply, Answered)
+        yield reply
+
+    def _send(self, request: Spec) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError, ValueError):  # A dead worker is reported by the next read.
+            self._process.stdin.write(request.model_dump_json().encode() + b"\n")
+            self._process.stdin.flush()
+
+    def _receive(self, request_id: int) -> Phase | Ready | Piece | Answered:
+        while line := self._replies.get():
+            reply = Reply.model_validate_json(line)
+            if reply.id != request_id:
+                continue  # The rest of a cancelled answer.
+            if not isinstance(reply.content, Ended):
+                return reply.content
+            self._failures.append(TuneError(reply.content.message, reply.content.fix))
+            break
+        else:
+            self._failures.append(unexplained_exit(self._log_file))
+            self.close()
+        raise TuneError(*self._failures[-1].args)
+
+
+def _read(stream: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+    with stream:
+        for line in stream:
+            lines.put(line)
+    lines.put(b"")
+
+
+def _end(process: "subprocess.Popen[bytes]", log_file: Path, failures: list[TuneError]) -> None:
+    assert process.stdin is not None
+    with suppress(OSError):
+        process.stdin.close()
+    process.kill()
+    process.wait()
+    if not any(str(log_file) in str(failure) for failure in failures):  # Keep a log that an error points to.
+        log_file.unlink(missing_ok=True)

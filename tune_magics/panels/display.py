@@ -1,0 +1,85 @@
+"""How this host shows output, and results that know how to show themselves."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from tune_magics.errors import TuneError
+from tune_magics.planning.host import current_host
+
+Mode = Literal["widget", "html", "text"]
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+def display_mode() -> Mode:
+    if chosen := os.environ.get("TUNE_DISPLAY"):
+        if chosen not in ("widget", "html", "text"):
+            raise TuneError(f"TUNE_DISPLAY is {chosen!r}.", "Set it to widget, html or text, or unset it.")
+        return cast(Mode, chosen) if current_shell() else "text"
+    if (
+        getattr(current_shell(), "kernel", None) is None
+        or os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
+    ):
+        return "text"
+    return "html" if current_host() == "kaggle" else "widget"  # Kaggle's front end may lack anywidget.
+
+
+@dataclass(frozen=True)
+class Page:
+    text: str
+    html: str
+
+
+class Slot:
+    """One place in a cell's output, whose content can be replaced."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def show(self, content: Any) -> None:
+        from IPython.display import display
+
+        raw = isinstance(content, Page)
+        if raw:
+            content = {"text/plain": content.text, "text/html": content.html}
+        if self._handle is None:
+            self._handle = display(content, raw=raw, display_id=True)
+        else:
+            self._handle.update(content, raw=raw)
+
+    def clear(self) -> None:
+        if self._handle is not None:
+            self.show(Page("", ""))
+
+
+class Displayed(ABC):
+    """A result that its verb may already have shown. As the cell's value it then does not appear twice."""
+
+    _shown_in: int | None = None
+
+    @abstractmethod
+    def _show(self) -> None: ...
+
+    def _ipython_display_(self) -> None:
+        show_unless_shown(self)
+        self._shown_in = None
+
+
+def _execution() -> int:
+    return getattr(current_shell(), "execution_count", 0)
+
+
+def mark_shown(result: Displayed) -> None:
+    result._shown_in = _execution()
+
+
+def show_unless_shown(result: Displayed) -> None:
+    if result._shown_in != _execution():
+        result._show()
+    mark_shown(result)

@@ -1,0 +1,49 @@
+"""The result of `export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tune_magics import units
+from tune_magics.panels.display import display_mode
+from tune_magics.panels.plots import size_quality_plot
+from tune_magics.planning.host import current_host
+from tune_magics.planning.llama import install_advice
+from tune_magics.specs.export import GgufFile, Provenance, recommend
+
+GETTING_IT_OUT = {
+    "colab": "Colab erases this disk. Keep the files by mounting Drive and adding --out /content/drive/MyDrive/my-model, "
+    "or upload the folder to the hub with: hf upload --private NAME FOLDER",
+    "kaggle": "Files under /kaggle/working are kept when you save a version, and can be downloaded from Output.",
+}
+
+
+def export_values(
+    folder: Path, files: Sequence[GgufFile], provenance: Provenance, notices: list[str]
+) -> dict[str, Any]:
+    """What the `export` template needs."""
+    check = files[0].verification
+    compared = check is not None and len(files) > 1
+    if check:
+        rows = "held-out row" if check.held_out else "training row"
+        checked = f"In llama.cpp against the trained model, on {units.count(check.rows, rows)}; the prompts' tokens are equal."
+    else:
+        checked = f"No, because llama-cpp-python is not installed. {install_advice()}"
+    facts = [
+        ("Verified", checked),
+        ("Folder", str(folder)),
+        ("Ollama", "In that folder, run: sh install.sh (on Windows, install.ps1)"),
+    ]
+    advice = GETTING_IT_OUT.get(current_host())
+    if advice and not folder.is_relative_to("/content/drive"):
+        facts.append(("Keep it", advice))
+    return {
+        "run_id": provenance.run_id,
+        "base_model": provenance.base_model,
+        "files": files,
+        "recommended": recommend(files) if compared else None,
+        "plot": size_quality_plot(files) if compared and display_mode() != "text" else None,
+        "notices": notices,
+        "facts": facts,
+        "hint": "Next: %tune chat, or %tune serve.",
+    }

@@ -1,0 +1,128 @@
+"""What there is to say about a job at this moment, for any kind of display."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from tune_magics import units
+from tune_magics.specs.events import Phase, Status, Step
+from tune_magics.specs.jobs import TrainJob
+from tune_magics.store.events import History
+
+MOST_POINTS = 600
+RECENT_STEPS = 20
+TUNING_NAMES = {"lora": "LoRA", "qlora": "QLoRA (NF4)", "dora": "DoRA", "full": "Full fine-tuning"}
+
+
+@dataclass(frozen=True)
+class JobView:
+    verb: str
+    title: str
+    subtitle: str = ""
+    status: Status = "running"
+    activity: str = "Starting"
+    fraction: float | None = None
+    stats: list[tuple[str, str]] = field(default_factory=list)
+    settings: list[tuple[str, str]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    curve: dict[str, Any] = field(default_factory=dict)
+    hint: str = ""
+
+
+def phase_fields(phase: Phase | None) -> dict[str, Any]:
+    if phase is None:
+        return {}
+    return {
+        "activity": phase.label,
+        "fraction": min((phase.done or 0) / phase.total, 1) if phase.total else None,
+    }
+
+
+def train_view(run_id: str, job: TrainJob, history: History, status: Status, stopping: bool) -> JobView:
+    fields = phase_fields(history.phase)
+    last = history.steps[-1] if history.steps else None
+    if last and (status != "running" or fields.get("activity") == "Training"):
+        total = f" of {history.plan.steps:,}" if history.plan and history.plan.steps else ""
+        fields = {"activity": f"Step {last.step:,}{total}", "fraction": last.progress}
+    elif status != "running":
+        fields = {"activity": "No step was taken", "fraction": 0.0}
+    hints = {
+        "running": "Saving and stopping." if stopping else "Interrupt to save and stop.",
+        "succeeded": "Next: %tune export, or %tune chat.",
+    }
+    return JobView(
+        verb="train",
+        title=run_id,
+        subtitle=f"{job.model.public_name} on {job.data}",
+        status=status,
+        stats=_stats(history, status),
+        settings=_settings(job, history),
+        notices=history.notices,
+        curve=loss_curve(history),
+        hint=hints.get(status, "The same train command resumes this run."),
+        **fields,
+    )
+
+
+def _stats(history: History, status: Status) -> list[tuple[str, str]]:
+    if not history.steps:
+        return []
+    last, recent = history.steps[-1], history.steps[-RECENT_STEPS - 1 :]
+    # A single batch's loss jumps about, so show the mean of the last few.
+    settled = history.steps[-max(1, min(10, len(history.steps) // 10)) :]
+    stats = [("Loss", f"{sum(step.loss for step in settled) / len(settled):.3f}")]
+    if history.validations:
+        stats.append(("Validation loss", f"{history.validations[-1].loss:.3f}"))
+    stats += [("Epoch", f"{last.epoch:.2f}"), ("Time", units.duration(last.elapsed))]
+    seconds = last.elapsed - recent[0].elapsed
+    if seconds > 0:
+        stats.append(("Tokens/s", f"{sum(step.tokens for step in recent[1:]) / seconds:,.0f}"))
+    if status == "running" and last.progress > recent[0].progress:
+        left = (1 - last.progress) * seconds / (last.progress - recent[0].progress)
+        stats.append(("Time left", units.duration(left)))
+    return stats
+
+
+def _settings(job: TrainJob, history: History) -> list[tuple[str, str]]:
+    plan, asked = history.plan, job.settings
+    if plan is None:
+        return []
+    tuning = TUNING_NAMES[plan.tuning] + ("" if plan.tuning == "full" else f", rank {asked.rank}")
+    if history.began:
+        tuning += f", {history.began.trainable_parameters:,} weights learn"
+    limits = [f"{asked.minutes:g} min"] if asked.minutes else []
+    if plan.steps:
+        epochs = plan.steps / math.ceil(plan.train_rows / asked.batch_size)
+        limits.append(f"{units.count(plan.steps, 'step')} ({epochs:.3g} epoch{'s' * (epochs != 1)})")
+    return [
+        ("Tuning", tuning),
+        (
+            "Device",
+            f"{plan.device.name}, {plan.precision}" + ", activation checkpointing" * plan.checkpointing,
+        ),
+        ("Schedule", f"{' or '.join(limits)}, batches of {asked.batch_size}, learning rate {plan.lr:g}"),
+        (
+            "Rows",
+            f"{plan.train_rows:,} to train, {plan.val_rows:,} held out, up to {plan.max_length:,} tokens",
+        ),
+    ]
+
+
+def loss_curve(history: History) -> dict[str, Any]:
+    """At most a few hundred points, so that an update costs the same however long the run."""
+    if not history.steps:
+        return {}
+    stride = math.ceil(len(history.steps) / MOST_POINTS)
+    groups = [history.steps[start : start + stride] for start in range(0, len(history.steps), stride)]
+    return {
+        "train": [(group[-1].step, _mean_loss(group)) for group in groups],
+        "validation": [
+            (point.step, point.loss) for point in history.validations if math.isfinite(point.loss)
+        ],
+        "last_step": (history.plan and history.plan.steps) or history.steps[-1].step,
+    }
+
+
+def _mean_loss(steps: list[Step]) -> float | None:
+    mean = sum(step.loss for step in steps) / len(steps)
+    return round(mean, 5) if math.isfinite(mean) else None

@@ -1,0 +1,105 @@
+"""Show a job while it runs: in a widget, in HTML that is replaced, or as lines of text.
+
+Updates are pushed from the cell's own thread, the only way that reaches the page on every host.
+"""
+
+import sys
+import time
+from typing import Any
+
+from tune_magics.panels.display import Slot, display_mode
+from tune_magics.panels.job_view import JobView, phase_fields
+from tune_magics.panels.markup import fragment, present, printable
+from tune_magics.panels.plots import loss_plot
+from tune_magics.specs.events import Phase
+
+SECONDS_BETWEEN_UPDATES = {"widget": 0.15, "html": 2.0, "text": 5.0}
+QUIET_SECONDS = 1.0
+
+
+class Live:
+    def __init__(self, verb: str, title: str) -> None:
+        self.verb, self.title = verb, title
+        self._mode = display_mode()
+        self._slot = Slot()
+        self._widget: Any = None
+        self._created = time.monotonic()
+        self._updated = float("-inf")
+        self._printed: set[str] = set()
+
+    def __enter__(self) -> "Live":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leave no progress bar behind, whatever ended the work."""
+        self._slot.clear()
+        self._close_widget()
+
+    def phase(self, label: str, done: float | None = None, total: float | None = None) -> None:
+        """As a `Reporter` for work in the kernel. What is over within a second shows nothing."""
+        if time.monotonic() - self._created > QUIET_SECONDS:
+            self.update(
+                JobView(self.verb, self.title, **phase_fields(Phase(label=label, done=done, total=total)))
+            )
+
+    def notice(self, message: str) -> None:
+        print(message, file=sys.stderr)
+
+    def update(self, view: JobView) -> None:
+        if self._mode == "text":
+            self._print_new([f"{label}: {value}" for label, value in view.settings] + view.notices)
+        if time.monotonic() - self._updated < SECONDS_BETWEEN_UPDATES[self._mode]:
+            return
+        self._updated = time.monotonic()
+        if self._mode == "text":
+            share = "" if view.fraction is None else f" ({view.fraction:.0%})"
+            self._print_new(
+                [", ".join([view.activity + share, *(f"{k.lower()} {v}" for k, v in view.stats)])]
+            )
+        elif self._mode == "html":
+            present("job", self.verb, self._slot, **job_values(view))
+        else:
+            self._update_widget(view)
+
+    def finish(self, template: str, **values: Any) -> None:
+        """Put a static result in the panel's place, so that the saved notebook needs no kernel."""
+        slot, self._slot = self._slot, Slot()
+        present(template, self.verb, slot, **values)
+        self._close_widget()
+
+    def unprinted(self, view: JobView) -> JobView:
+        """The view without the lines that a terminal has already had."""
+        settings = [pair for pair in view.settings if ": ".join(pair) not in self._printed]
+        notices = [notice for notice in view.notices if notice not in self._printed]
+        return JobView(**vars(view) | {"settings": settings, "notices": notices})
+
+    def _update_widget(self, view: JobView) -> None:
+        from tune_magics.panels.widgets import JobWidget
+
+        state = {
+            "status_html": fragment("job_status.html", view=view),
+            "details_html": fragment("job_details.html", view=view),
+            "curve": view.curve,
+        }
+        if self._widget is None:
+            self._widget = JobWidget(verb=self.verb, **state)
+            self._slot.show(self._widget)
+        with self._widget.hold_sync():
+            for name, value in state.items():
+                setattr(self._widget, name, value)
+
+    def _close_widget(self) -> None:
+        if self._widget is not None:
+            self._widget.close()
+            self._widget = None
+
+    def _print_new(self, lines: list[str]) -> None:
+        for line in lines:
+            if line not in self._printed:
+                self._printed.add(line)
+                print(printable(line), file=sys.stderr, flush=True)
+
+
+def job_values(view: JobView) -> dict[str, Any]:
+    """What the `job` template needs."""
+    return {"view": view, "plot": loss_plot(view.curve) if view.curve and display_mode() != "text" else None}

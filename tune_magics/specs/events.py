@@ -1,0 +1,84 @@
+"""The lines of a job's event log. They are a stored format: add to them, but change none."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tune_magics.specs.base import Spec
+from tune_magics.specs.plan import TrainPlan
+
+Outcome = Literal["succeeded", "stopped", "failed"]
+Status = Literal["running", Outcome]
+
+
+class Started(Spec, frozen=True):
+    """A worker took the job. A resumed job has several."""
+
+    type: Literal["started"] = "started"
+    pid: int
+    time: float
+
+
+class Phase(Spec, frozen=True):
+    type: Literal["phase"] = "phase"
+    label: str
+    done: float | None = None
+    total: float | None = None
+
+
+class Notice(Spec, frozen=True):
+    type: Literal["notice"] = "notice"
+    message: str
+
+
+class Planned(Spec, frozen=True):
+    type: Literal["planned"] = "planned"
+    plan: TrainPlan
+
+
+class Began(Spec, frozen=True):
+    """Training goes on after this step. Later steps in the log were lost with their worker."""
+
+    type: Literal["began"] = "began"
+    step: int
+    packed: bool
+    trainable_parameters: int
+
+
+class Step(Spec, frozen=True):
+    type: Literal["step"] = "step"
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    epoch: float
+    tokens: int
+    """Tokens in the step's rows, counting shared ones each time."""
+    elapsed: float
+    progress: float
+    """The share of the schedule that is done."""
+
+
+class Validated(Spec, frozen=True):
+    type: Literal["validated"] = "validated"
+    step: int
+    loss: float
+
+
+class Saved(Spec, frozen=True):
+    """The run's weights folder now holds this step."""
+
+    type: Literal["saved"] = "saved"
+    step: int
+
+
+class Ended(Spec, frozen=True):
+    type: Literal["ended"] = "ended"
+    status: Outcome
+    message: str = ""
+    fix: str = ""
+
+
+Event = Annotated[
+    Started | Phase | Notice | Planned | Began | Step | Validated | Saved | Ended, Field(discriminator="type")
+]

@@ -1,0 +1,56 @@
+"""What the kernel and a resident worker (chat or serve) say to each other, one JSON line at a time."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tune_magics.specs.base import Message, Spec
+from tune_magics.specs.events import Ended, Phase
+from tune_magics.specs.options import Sampling
+
+USUAL_CONTEXT = 4096
+
+FinishReason = Literal["stop", "max_tokens", "context", "cancelled"]
+
+
+class Load(Spec, frozen=True):
+    """The first line that a worker reads."""
+
+    path: Path
+    """A GGUF file, or a run folder."""
+    context: int | None
+    gpu_layers: int
+    address: tuple[str, int] | None = None
+    """Where to serve. None: chat over the pipe."""
+
+
+class Ask(Spec, frozen=True):
+    """A request with a higher id cancels this one. One with no messages does only that."""
+
+    id: int
+    messages: list[Message] = []
+    sampling: Sampling | None = None
+
+
+class Ready(Spec, frozen=True):
+    type: Literal["ready"] = "ready"
+    port: int | None = None
+
+
+class Piece(Spec, frozen=True):
+    type: Literal["piece"] = "piece"
+    text: str
+
+
+class Answered(Spec, frozen=True):
+    type: Literal["answered"] = "answered"
+    reason: FinishReason
+    tokens: int
+    seconds: float
+
+
+class Reply(Spec, frozen=True):
+    id: int
+    """The request that this is about; 0 for the loading."""
+    content: Annotated[Phase | Ready | Piece | Answered | Ended, Field(discriminator="type")]

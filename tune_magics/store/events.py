@@ -1,0 +1,110 @@
+"""The append-only event log: one writer, any number of readers."""
+
+import functools
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from tune_magics.specs.events import (
+    Began,
+    Ended,
+    Event,
+    Notice,
+    Phase,
+    Planned,
+    Saved,
+    Started,
+    Step,
+    Validated,
+)
+from tune_magics.specs.plan import TrainPlan
+
+PHASE_INTERVAL_SECONDS = 0.25
+
+
+class EventWriter:
+    """The worker's `Reporter`."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+        self._lock = threading.Lock()
+        self._last_phase = ("", 0.0)
+        if self._file.tell():
+            self._file.write(b"\n")  # Closes a line that a killed worker may have left open.
+
+    def write(self, event: Event) -> None:
+        with self._lock:
+            self._file.write(event.model_dump_json().encode() + b"\n")
+
+    def phase(self, label: str, done: float | None = None, total: float | None = None) -> None:
+        last_label, last_time = self._last_phase
+        if label != last_label or time.monotonic() - last_time >= PHASE_INTERVAL_SECONDS:
+            self._last_phase = (label, time.monotonic())
+            self.write(Phase(label=label, done=done, total=total))
+
+    def notice(self, message: str) -> None:
+        self.write(Notice(message=message))
+
+
+@functools.cache
+def _event_type() -> TypeAdapter[Event]:
+    return TypeAdapter(Event)
+
+
+@dataclass
+class History:
+    """What a log adds up to. `refresh` reads only what is new."""
+
+    path: Path
+    started: Started | None = None
+    phase: Phase | None = None
+    notices: list[str] = field(default_factory=list)
+    plan: TrainPlan | None = None
+    began: Began | None = None
+    steps: list[Step] = field(default_factory=list)
+    validations: list[Validated] = field(default_factory=list)
+    saved_step: int | None = None
+    ended: Ended | None = None
+    _offset: int = 0
+
+    def refresh(self) -> None:
+        try:
+            with self.path.open("rb") as log:
+                log.seek(self._offset)
+                new = log.read()
+        except FileNotFoundError:
+            return
+        complete = new[: new.rfind(b"\n") + 1]
+        self._offset += len(complete)
+        for line in complete.splitlines():
+            try:
+                event = _event_type().validate_json(line)
+            except ValidationError:
+                continue  # Cut off by a kill or a full disk.
+            self._apply(event)
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case Started():
+                self.started, self.phase, self.ended = event, None, None
+            case Phase():
+                self.phase = event
+            case Notice() if event.message not in self.notices:
+                self.notices.append(event.message)
+            case Planned():
+                self.plan = event.plan
+            case Began():
+                self.began = event
+                self.steps = [step for step in self.steps if step.step <= event.step]
+                self.validations = [point for point in self.validations if point.step <= event.step]
+            case Step():
+                self.steps.append(event)
+            case Validated():
+                self.validations = [point for point in self.validations if point.step < event.step] + [event]
+            case Saved():
+                self.saved_step = event.step
+            case Ended():
+                self.ended = event

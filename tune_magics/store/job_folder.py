@@ -1,0 +1,100 @@
+"""The folder of one job: its request, its event log, and the lock that shows that a worker has it."""
+
+import json
+import shutil
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from tune_magics.errors import TuneError, disk_full_error
+from tune_magics.specs.events import Status
+from tune_magics.specs.jobs import FORMAT_VERSION, Job
+from tune_magics.store.events import History
+
+NEARLY_FULL_BYTES = 5_000_000
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file = path / "job.json"
+        self.events_file = path / "events.jsonl"
+        self.log_file = path / "worker.log"
+        self.lock_file = path / "worker.lock"
+        self.stop_file = path / "stop"
+        self.result_file = path / "result.json"
+        self._used_file = path / "last_used"
+        self._history = History(self.events_file)
+
+    def write_job(self, job: Job) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.job_file.write_text(job.model_dump_json(indent=1), encoding="utf-8")
+
+    def read_job(self) -> Job:
+        try:
+            stored = json.loads(self.job_file.read_text(encoding="utf-8"))
+            if stored["format"] > FORMAT_VERSION:
+                raise TuneError(
+                    f"{self.path} was written by a newer tune-magics (format {stored['format']}).",
+                    "Upgrade tune-magics to open it.",
+                )
+            return TypeAdapter(Job).validate_python(stored)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise TuneError(
+                f"{self.job_file} is missing or damaged.",
+                "Restore it from a copy, or start over with --fresh.",
+            ) from None
+
+    @property
+    def history(self) -> History:
+        self._history.refresh()
+        return self._history
+
+    @property
+    def status(self) -> Status:
+        # Ask the lock before the log: a worker writes its last event, and only then lets go.
+        alive = self.history.ended is None and self.has_worker()
+        ended = self.history.ended
+        return ended.status if ended else "running" if alive else "failed"
+
+    def has_worker(self) -> bool:
+        """A pid would not do: a killed worker lingers as a zombie, and pids are reused."""
+        if not self.lock_file.exists():
+            return False
+        try:
+            # The short wait outlasts another reader who is asking the same question.
+            with FileLock(self.lock_file).acquire(timeout=0.05, poll_interval=0.01):
+                return False
+        except Timeout:
+            return True
+        except OSError:
+            return False  # A read-only copy of a run.
+
+    def failure(self) -> TuneError:
+        ended = self.history.ended
+        return TuneError(ended.message, ended.fix) if ended else self.silent_failure()
+
+    def silent_failure(self) -> TuneError:
+        if shutil.disk_usage(self.path).free < NEARLY_FULL_BYTES:
+            return disk_full_error(self.path)
+        return unexplained_exit(self.log_file)
+
+    def mark_used(self) -> None:
+        self._used_file.touch()
+
+    @property
+    def last_used(self) -> int:
+        return (self._used_file if self._used_file.exists() else self.job_file).stat().st_mtime_ns
+
+
+def unexplained_exit(log_file: Path) -> TuneError:
+    """Why a worker ended without saying so, judging by the end of its log."""
+    tail = log_file.read_bytes()[-6000:].decode(errors="replace") if log_file.exists() else ""
+    if "Fatal Python error" in tail or "Traceback" in tail:
+        return TuneError("The worker crashed.", f"Its log has the details: {log_file}")
+    return TuneError(
+        "The worker was killed, most likely because the machine ran out of memory, or was restarted.",
+        "Run this again; training resumes from its last checkpoint. If it is killed again, choose a "
+        "smaller model, --tuning qlora or a lower --max-length.",
+    )

@@ -1,0 +1,83 @@
+"""Bring a model's files to this machine, with progress."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from tqdm import tqdm
+
+from tune_magics import units
+from tune_magics.errors import TuneError
+from tune_magics.planning.hub import hub_errors, resolve_model
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.model import ModelRef
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "README.md"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(model: ModelRef, reporter: Reporter, *, weights: bool = True) -> Path:
+    """Without `weights`, only the config and the tokenizer are fetched."""
+    if model.local:
+        if resolve_model(model.name).revision != model.revision:
+            raise TuneError(
+                f"The model in {model.name} has changed since this run was trained on it.",
+                "Put the original files back, or train again.",
+            )
+        folder = Path(model.name)
+    else:
+        folder = _cached(model, weights) or _download(model, reporter, weights)
+    if weights and not _has_weights(folder):
+        raise TuneError(
+            f"{model.name} has no complete set of safetensors weights.",
+            "Choose a copy with model.safetensors; transformers' save_pretrained writes one.",
+        )
+    return folder
+
+
+def _cached(model: ModelRef, weights: bool) -> Path | None:
+    try:
+        folder = _snapshot(model, weights, local_files_only=True)
+    except OSError:
+        return None
+    complete = (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
+    return folder if complete and (_has_weights(folder) or not weights) else None
+
+
+def _download(model: ModelRef, reporter: Reporter, weights: bool) -> Path:
+    label = f"Downloading {model.name}"
+    byte_bars: list[Any] = []
+
+    class ReportingBar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            if options.get("unit") == "B":
+                byte_bars.append(self)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            done = max((bar.n for bar in byte_bars), default=0)
+            total = max((bar.total or 0 for bar in byte_bars), default=0)
+            if total:
+                reporter.phase(f"{label} ({units.size(total)})", done, total)
+
+    reporter.phase(label)
+    with hub_errors(model.name):
+        return _snapshot(model, weights, tqdm_class=ReportingBar)
+
+
+def _snapshot(model: ModelRef, weights: bool, **options: Any) -> Path:
+    patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
+    folder = snapshot_download(
+        model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options
+    )
+    return Path(folder)
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    return (folder / "model.safetensors").exists() or (
+        bool(shards) and all((folder / shard).exists() for shard in shards)
+    )

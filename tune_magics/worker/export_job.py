@@ -1,0 +1,37 @@
+"""The export job: a run's weights become a bundle, which appears only once it is whole."""
+
+from pydantic import TypeAdapter
+
+from tune_magics.bundle import write_bundle
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.export import GgufFile
+from tune_magics.store.files import replacing
+from tune_magics.store.runs import ExportFolder
+from tune_magics.worker.download import model_folder
+from tune_magics.worker.export.pipeline import export_ggufs, export_lora, export_merged
+from tune_magics.worker.export.trained import TrainedModel
+
+
+def export(folder: ExportFolder, reporter: Reporter) -> None:
+    job, run = folder.job, folder.run
+    provenance = run.provenance
+    if run.status != "succeeded":
+        reporter.notice(f"This run did not finish. These are its weights at step {job.step}.")
+    model = TrainedModel(
+        base=model_folder(run.job.model, reporter, weights=provenance.settings["tuning"] != "full"),
+        weights=run.weights,
+        reference=run.reference,
+        chat_format=run.chat_format,
+        provenance=provenance,
+    )
+    with replacing(folder.bundle) as bundle:
+        bundle.mkdir()
+        if job.lora:
+            export_lora(model, bundle / f"{provenance.name}-lora.gguf", reporter)
+        files = export_ggufs(
+            model, job.quants, bundle, reporter, imatrix=job.imatrix, converter=job.converter
+        )
+        if job.merged:
+            export_merged(model, bundle / "merged", reporter)
+        write_bundle(bundle, files, model.chat_format, provenance, reporter)
+    folder.result_file.write_bytes(TypeAdapter(list[GgufFile]).dump_json(files, indent=1))

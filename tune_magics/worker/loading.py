@@ -1,0 +1,149 @@
+"""Load a model's config, tokenizer and weights onto this machine's best device."""
+
+import importlib.util
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tune_magics.errors import TuneError
+from tune_magics.planning.defaults import choose_precision
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.jobs import RenderingJob
+from tune_magics.specs.options import Precision, Tuning
+from tune_magics.specs.plan import Device, ModelShape
+from tune_magics.store.runs import RunFolder
+from tune_magics.worker.download import model_folder
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def detect_device() -> Device:
+    if torch.cuda.is_available():
+        return Device(
+            kind="cuda",
+            name=torch.cuda.get_device_name(),
+            memory_bytes=torch.cuda.mem_get_info()[0],
+            # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
+            native_bf16=torch.cuda.get_device_capability()[0] >= 8,
+        )
+    if torch.backends.mps.is_available():
+        memory = torch.mps.recommended_max_memory()
+        return Device(kind="mps", name="Apple GPU", memory_bytes=memory, native_bf16=False)
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text() if platform.system() == "Linux" and cpuinfo.exists() else ""
+    return Device(
+        kind="cpu",
+        name="CPU",
+        memory_bytes=psutil.virtual_memory().available,
+        native_bf16="avx512_bf16" in flags or "amx_bf16" in flags,  # Without these, bf16 is far slower.
+    )
+
+
+def has_bitsandbytes() -> bool:
+    return importlib.util.find_spec("bitsandbytes") is not None
+
+
+def load_config(folder: Path, job: RenderingJob) -> Any:
+    stored = json.loads((folder / "config.json").read_bytes())
+    model_type = stored.get("model_type")
+    if model_type not in CONFIG_MAPPING_NAMES and not (job.trust_remote_code and "auto_map" in stored):
+        raise TuneError(
+            f"The installed transformers does not know the architecture of {job.model.name} ({model_type}).",
+            "The model brings its own Python code. If you trust its authors, add --trust-remote-code."
+            if "auto_map" in stored
+            else "Upgrade transformers, or choose another model.",
+        )
+    generates = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
+    if not generates or any(name.endswith("ForMaskedLM") for name in stored.get("architectures") or []):
+        raise TuneError(
+            f"{job.model.name} is a {model_type} model, which is not a causal language model.",
+            "Choose a chat or text-generation model, such as Qwen/Qwen3-0.6B.",
+        )
+    if "quantization_config" in stored:
+        raise TuneError(
+            f"{job.model.name} is already quantized, and an export must merge into 16-bit weights.",
+            "Give the original model. To train it in 4 bits, add --tuning qlora.",
+        )
+    return AutoConfig.from_pretrained(folder, trust_remote_code=job.trust_remote_code)
+
+
+def context_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 4096
+
+
+def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    text = config.get_text_config()
+    intermediate = getattr(text, "intermediate_size", None)
+    return ModelShape(
+        model_type=config.model_type,
+        parameters=skeleton.num_parameters(),
+        layers=text.num_hidden_layers,
+        hidden=text.hidden_size,
+        intermediate=intermediate if isinstance(intermediate, int) else 4 * text.hidden_size,
+        vocabulary=text.vocab_size,
+        context=context_of(config),
+    )
+
+
+def load_tokenizer(folder: Path, job: RenderingJob) -> Any:
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
+    ):
+        raise TuneError(
+            f"{job.model.name} has no tokenizer files.", "Save the tokenizer into the model's folder."
+        )
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=job.trust_remote_code, clean_up_tokenization_spaces=False
+    )
+
+
+def load_weights(
+    folder: Path, device: Device, tuning: Tuning, precision: Precision, trust_remote_code: bool
+) -> Any:
+    options: dict[str, Any] = {}
+    if tuning == "qlora":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=DTYPES[precision],
+        )
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        # Weights that learn stay in fp32: small updates vanish in 16 bits, and the fp16 scaler refuses them.
+        dtype=torch.float32 if tuning == "full" else DTYPES[precision],
+        device_map={"": 0 if device.kind == "cuda" else device.kind},
+        trust_remote_code=trust_remote_code,
+        **options,
+    )
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Otherwise bitsandbytes repacks the layer at the first validation, and spoils every later gradient.
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def load_trained(run: RunFolder, reporter: Reporter) -> tuple[Any, Any]:
+    """The model and tokenizer as the run left them, ready to generate."""
+    job, plan, device = run.job, run.history.plan, detect_device()
+    assert plan is not None
+    folder = run.weights if plan.tuning == "full" else model_folder(job.model, reporter)
+    reporter.phase("Loading the model")
+    asked = plan.precision if device.name == plan.device.name else "auto"
+    precision = choose_precision(asked, device, load_config(folder, job).model_type)
+    model = load_weights(folder, device, plan.tuning, precision, job.trust_remote_code)
+    if plan.tuning != "full":
+        model = PeftModel.from_pretrained(model, run.weights)
+    tokenizer = load_tokenizer(run.weights, job)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(run.chat_format.stop_tokens))
+    return model.eval(), tokenizer

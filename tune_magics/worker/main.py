@@ -1,0 +1,58 @@
+"""Run the job in a folder: `python -m tune_magics.worker.main FOLDER`."""
+
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from filelock import FileLock
+
+from tune_magics.specs.events import Ended, Started
+from tune_magics.store.events import EventWriter
+from tune_magics.store.files import remove_partial_writes
+from tune_magics.store.job_folder import JobFolder
+from tune_magics.store.runs import ExportFolder, RunFolder, TokensFolder
+from tune_magics.worker.failures import explain
+from tune_magics.worker.stopping import StopRequest
+
+
+def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
+    # Each job imports its own libraries, after the panel has something to say about the wait.
+    events.phase("Starting")
+    match folder.read_job().kind:
+        case "train":
+            from tune_magics.worker.training.job import train
+
+            return Ended(status=train(RunFolder(folder.path), events, stop))
+        case "tokens":
+            from tune_magics.worker.token_check import check_tokens
+
+            check_tokens(TokensFolder(folder.path), events)
+        case "export":
+            from tune_magics.worker.export_job import export
+
+            export(ExportFolder(folder.path), events)
+    return Ended(status="succeeded")
+
+
+def main() -> None:
+    folder = JobFolder(Path(sys.argv[1]))
+    with FileLock(folder.lock_file, timeout=30):
+        events = EventWriter(folder.events_file)
+        events.write(Started(pid=os.getpid(), time=time.time()))
+        remove_partial_writes(folder.path)
+        try:
+            ended = run_job(folder, events, StopRequest(folder, events))
+        except Exception as error:
+            failure = explain(error, folder.path, folder.log_file)
+            ended = Ended(status="failed", message=failure.message, fix=failure.fix)
+            traceback.print_exc()
+        events.write(ended)
+        sys.stdout.flush()
+        # Exit while holding the lock: whoever waits for it then also finds the GPU's memory free.
+        os._exit(int(ended.status == "failed"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Load a model, then chat over the pipe or serve it: `python -m tune_magics.worker.resident.main LOG`."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from tune_magics.specs.events import Ended
+from tune_magics.specs.resident import Load, Ready
+from tune_magics.worker.failures import explain
+from tune_magics.worker.resident.answering import Engine, answer
+from tune_magics.worker.resident.pipe import Pipe
+
+
+def load_engine(load: Load, pipe: Pipe) -> Engine:
+    pipe.phase("Loading the model")
+    if load.path.is_dir():
+        from tune_magics.worker.resident.run_engine import RunEngine
+
+        return RunEngine(load, pipe)
+    from tune_magics.worker.resident.gguf_engine import GgufEngine
+
+    return GgufEngine(load)
+
+
+def report_failure(pipe: Pipe, request_id: int, error: Exception) -> None:
+    traceback.print_exc()
+    log_file = Path(sys.argv[1])
+    failure = explain(error, log_file.parent, log_file)
+    pipe.send(request_id, Ended(status="failed", message=failure.message, fix=failure.fix))
+
+
+def main() -> None:
+    pipe = Pipe()
+    try:
+        if pipe.load.address:
+            from tune_magics.worker.resident.server import serve
+
+            serve(pipe.load, pipe)
+            return
+        engine = load_engine(pipe.load, pipe)
+    except Exception as error:
+        report_failure(pipe, 0, error)
+        return
+    pipe.send(0, Ready())
+    while True:
+        ask = pipe.next_ask()
+        try:
+            answer(engine, ask, pipe)
+        except Exception as error:
+            report_failure(pipe, ask.id, error)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # The thread that reads the pipe would hold up a normal exit.

@@ -1,0 +1,106 @@
+"""The job behind `check --model`: measure the rows in tokens, and store each as the model sees it."""
+
+import math
+import random
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, cast
+
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.jobs import TokensJob
+from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.tokens import TokenReport
+from tune_magics.store.runs import TokensFolder, read_examples
+from tune_magics.store.token_views import write_views
+from tune_magics.worker.corpus import Rendered, default_max_length, render_all, renderer_for
+from tune_magics.worker.download import model_folder
+from tune_magics.worker.loading import context_of, load_config, load_tokenizer
+from tune_magics.worker.rendering import Renderer, Row
+from tune_magics.worker.token_findings import find_token_problems
+from tune_magics.worker.training.prefix_tree import build_trees
+
+HISTOGRAM_BINS = 32
+SAMPLED_BATCHES = 50
+
+
+def check_tokens(folder: TokensFolder, reporter: Reporter) -> None:
+    job = cast(TokensJob, folder.read_job())
+    base = model_folder(job.model, reporter, weights=False)
+    context = context_of(load_config(base, job))
+    located = list(read_examples(folder.examples_file))
+    renderer = renderer_for(load_tokenizer(base, job), located)
+    rendered = render_all(renderer, located, reporter)
+
+    suggested = default_max_length(rendered, context)
+    max_length = min(job.max_length or suggested, context)
+    rows = [row for item in rendered for row in item.within(max_length)]
+    tokens = sum(len(sequence.ids) for row in rows for sequence in row)
+    lengths = [item.length for item in rendered]
+    found = find_token_problems(renderer, rendered, max_length)
+    speller = Speller(renderer)
+    write_views(folder.views_file, (speller.views(item, max_length) for item in rendered))
+    report = TokenReport(
+        model=job.model.public_name,
+        histogram=_histogram(lengths),
+        median_length=round(statistics.median(lengths)),
+        shortest=min(lengths),
+        longest=max(lengths),
+        suggested_max_length=suggested,
+        max_length=max_length,
+        tokens=tokens,
+        trained_share=sum(sequence.target_count for row in rows for sequence in row) / max(tokens, 1),
+        shared_share=_shared_share(rows),
+        stop_token=renderer.format.stop_tokens[0],
+        **vars(found),
+    )
+    folder.result_file.write_text(report.model_dump_json(), encoding="utf-8")
+
+
+class Speller:
+    """Turns tokens back into the text that each one stands for."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._tokenizer = renderer.tokenizer
+        self._special = set(renderer.tokenizer.get_added_vocab().values())
+        # Decoding after a letter keeps the leading space that SentencePiece drops at a start.
+        self._lead: list[int] = self._tokenizer.encode("a", add_special_tokens=False)
+        self._known: dict[tuple[int, ...], str] = {}
+
+    def views(self, item: Rendered, max_length: int) -> list[dict[str, Any]]:
+        limit = math.inf if "text" in item.example else max_length
+        views = []
+        for sequence in item.sequences:
+            pieces, marks, start = [], "", 0
+            for end in range(1, len(sequence.ids) + 1):
+                text = self._spell(tuple(sequence.ids[start:end]))
+                if text.endswith("\ufffd") and end - start < 4 and end < len(sequence.ids):
+                    continue  # Part of a character, which the next token completes.
+                mark = "x" if start >= limit else "t" if sequence.trained[end - 1] else "c"
+                marks += mark.upper() if sequence.ids[start] in self._special and text.strip() else mark
+                pieces.append(text)
+                start = end
+            views.append({"pieces": pieces, "marks": marks})
+        return views
+
+    def _spell(self, ids: tuple[int, ...]) -> str:
+        if ids not in self._known:
+            self._known[ids] = self._tokenizer.decode([*self._lead, *ids]).partition("a")[2]
+        return self._known[ids]
+
+
+def _histogram(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    width = max(1, math.ceil(max(lengths) / HISTOGRAM_BINS))
+    counts = Counter(math.ceil(length / width) for length in lengths)
+    return [(bin * width, counts[bin]) for bin in range(min(counts), max(counts) + 1)]
+
+
+def _shared_share(rows: list[Row]) -> float:
+    batch_size = Hyperparameters().batch_size
+    sample = random.Random(0).sample(rows, min(len(rows), SAMPLED_BATCHES * batch_size))
+    separate = distinct = 0
+    for start in range(0, len(sample), batch_size):
+        sequences = [sequence for row in sample[start : start + batch_size] for sequence in row]
+        separate += sum(sequence.trained.rindex(1) for sequence in sequences)
+        distinct += sum(len(tree.tokens) for tree in build_trees(sequences, budget=separate))
+    return 1 - distinct / separate if separate else 0.0

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning on prefix trees, inside the Trainer of transformers."""

@@ -1,0 +1,60 @@
+"""Lay the sequences of a step out as a tree, so that no token is padding and none is computed twice.
+
+    system prompt ─┬─ question 1 ── answer 1
+                   └─ question 2 ── answer 2
+
+The nodes are listed depth first. Each keeps its own position, and attends only to its ancestors.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tune_magics.worker.rendering import TokenSequence
+
+
+@dataclass
+class Tree:
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    subtree_ends: list[int] = field(default_factory=list)
+    """Node j is an ancestor of node i, or i itself, exactly when j <= i < subtree_ends[j]."""
+    branch_starts: list[int] = field(default_factory=list)
+    """Where each sequence's own tokens begin."""
+    targets: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """How many sequences ask a node to predict a token, by (node, token)."""
+
+
+def build_trees(sequences: Iterable[TokenSequence], budget: int) -> list[Tree]:
+    """As few trees as hold the sequences, with at most `budget` nodes each unless one sequence needs more."""
+    trees: list[Tree] = []
+    path: list[int] = []
+    previous: Sequence[int] = ()
+    # Sorting puts each sequence right after the one that it shares the most with.
+    for sequence in sorted(sequences, key=lambda sequence: list(sequence.ids)):
+        inputs = sequence.ids[: sequence.trained.rindex(1)]  # The last target is predicted but never read.
+        shared = _shared_length(previous, inputs)
+        if not trees or len(trees[-1].tokens) + len(inputs) - shared > budget:
+            trees.append(Tree())
+            shared = 0
+        tree = trees[-1]
+        if shared < len(inputs):
+            start, end = len(tree.tokens), len(tree.tokens) + len(inputs) - shared
+            tree.branch_starts.append(start)
+            tree.tokens += inputs[shared:]
+            tree.positions += range(shared, len(inputs))
+            tree.subtree_ends += [end] * (end - start)
+            for ancestor in path[:shared]:
+                tree.subtree_ends[ancestor] = end
+            path, previous = [*path[:shared], *range(start, end)], inputs
+        tree.targets.update(
+            (path[index - 1], sequence.ids[index])
+            for index in range(1, len(inputs) + 1)
+            if sequence.trained[index]
+        )
+    return trees
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(different, min(len(first), len(second)))

@@ -1,0 +1,136 @@
+"""Save what a run hands on: its weights, its prompt format, its provenance, and a reference for exports."""
+
+import importlib.metadata
+import random
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import metadata_load
+from yaml import YAMLError
+
+from tune_magics.specs.base import Spec
+from tune_magics.specs.events import Saved
+from tune_magics.specs.export import Provenance
+from tune_magics.specs.plan import ModelShape, TrainPlan
+from tune_magics.specs.resident import USUAL_CONTEXT
+from tune_magics.store.events import EventWriter
+from tune_magics.store.files import remove, replacing
+from tune_magics.store.runs import RunFolder
+from tune_magics.worker.export.reference import Case, record_reference
+from tune_magics.worker.token_findings import typed_special_token
+from tune_magics.worker.training.rows import TrainingRows
+
+REFERENCE_CASES = 32
+CALIBRATION_ROWS = 256
+RECORDED_PACKAGES = ("tune-magics", "torch", "transformers", "peft")
+
+
+def save_result(
+    run: RunFolder,
+    model: Any,
+    base: Path,
+    rows: TrainingRows,
+    plan: TrainPlan,
+    shape: ModelShape,
+    step: int,
+    events: EventWriter,
+) -> None:
+    events.phase("Saving")
+    remove(run.reference)  # It describes the weights that are about to be replaced.
+    tokenizer = rows.renderer.tokenizer
+    tokenizer.chat_template = rows.renderer.format.template
+    model.generation_config.eos_token_id = rows.renderer.stop_ids
+    for adapter in getattr(model, "peft_config", {}).values():
+        adapter.base_model_name_or_path = run.job.model.name  # Not this machine's cache folder.
+        adapter.revision = None if run.job.model.local else run.job.model.revision
+    with replacing(run.weights) as scratch:
+        # The embeddings never change under an adapter; left to find that out, peft would ask the hub.
+        model.save_pretrained(scratch, **({} if plan.tuning == "full" else {"save_embedding_layers": False}))
+        tokenizer.save_pretrained(scratch)
+        remove(scratch / "README.md")  # peft's is a blank form.
+    _write(run.chat_format_file, rows.renderer.format)
+    _write(run.provenance_file, _provenance(run, base, plan, shape, step))
+    events.write(Saved(step=step))
+
+    held_out = _cases(rows, held_out=True)
+    calibration = random.Random(0).sample(rows.train, min(len(rows.train), CALIBRATION_ROWS))
+    with replacing(run.reference) as scratch:
+        scratch.mkdir()
+        record_reference(
+            model.eval(),
+            held_out or _cases(rows, held_out=False),
+            [list(row[-1].ids) for row in calibration],
+            rows.renderer.stop_ids,
+            bool(held_out),
+            scratch,
+            events,
+        )
+
+
+def _write(path: Path, value: Spec) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(value.model_dump_json(indent=1), encoding="utf-8")
+
+
+def _cases(rows: TrainingRows, held_out: bool) -> list[Case]:
+    examples = rows.val_examples if held_out else rows.train_examples
+    cases = []
+    for item in random.Random(0).sample(examples, len(examples)):
+        if len(cases) == REFERENCE_CASES:
+            break
+        fitting = [
+            turn
+            for turn in (rows.renderer.turns(item.example) if item.sequences else [])
+            if len(turn.prompt_ids) < rows.max_length
+        ]
+        if not fitting:
+            continue
+        turn = fitting[-1]
+        answer = turn.answer_ids[: rows.max_length - len(turn.prompt_ids)]
+        if "text" not in item.example and typed_special_token(rows.renderer, item):
+            continue  # llama.cpp would read it as a control token, and so rightly build another prompt.
+        cases.append(
+            Case(turn.messages, item.example.get("tools"), turn.prompt_ids, answer, turn.prompt_text)
+        )
+    return cases
+
+
+def _provenance(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape, step: int) -> Provenance:
+    job = run.job
+    asked = job.settings
+    settings = {
+        "method": asked.method,
+        "tuning": plan.tuning,
+        "precision": plan.precision,
+        "lr": f"{plan.lr:g}",
+    }
+    if plan.tuning != "full":
+        alpha = asked.alpha or 2 * asked.rank
+        settings |= {"rank": str(asked.rank), "alpha": f"{alpha:g}", "targets": ",".join(asked.targets)}
+    settings |= {
+        "batch_size": str(asked.batch_size),
+        "max_length": str(plan.max_length),
+        "seed": str(asked.seed),
+    }
+    return Provenance(
+        name=job.name,
+        run_id=run.id,
+        base_model=job.model.public_name,
+        base_revision=job.model.revision,
+        license=_license(base),
+        data=job.data,
+        data_digest=job.data_digest,
+        rows=plan.train_rows,
+        steps=step,
+        context_length=min(max(USUAL_CONTEXT, plan.max_length), shape.context),
+        settings=settings,
+        versions={package: importlib.metadata.version(package) for package in RECORDED_PACKAGES},
+    )
+
+
+def _license(base: Path) -> str | None:
+    try:
+        declared = (metadata_load(base / "README.md") or {}).get("license")
+    except (OSError, ValueError, YAMLError):
+        return None
+    return declared if isinstance(declared, str) else None

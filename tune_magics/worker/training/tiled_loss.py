@@ -1,0 +1,68 @@
+"""Cross-entropy through the output head, a few positions at a time.
+
+Logits for every position would take more memory than a small model itself. Each tile's gradient is
+taken as soon as its logits exist, so none is kept for the backward pass.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE_LOGITS = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+
+
+def tiled_loss(model: Any, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """The sum of `counts` times the loss of `targets`, given the final hidden states that predict them."""
+    config = model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    softcap = getattr(config, "final_logit_softcapping", None)
+    head = model.get_output_embeddings().weight
+    return _TiledCrossEntropy.apply(hidden, head, targets, counts, scale, softcap, torch.is_grad_enabled())
+
+
+class _TiledCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        counts: Tensor,
+        scale: float,
+        softcap: float | None,
+        learning: bool,
+    ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        weight = head.to(dtype)
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden, dtype=torch.float32)
+        head_grad = torch.zeros_like(head) if learning and head.requires_grad else None
+        tile_rows = max(16, TILE_LOGITS[device] // len(head))
+        for start in range(0, len(hidden), tile_rows):
+            tile = slice(start, start + tile_rows)
+            states, wanted, weights = hidden[tile].to(dtype), targets[tile, None], counts[tile, None]
+            logits = (states @ weight.T).float()
+            if scale != 1:
+                logits *= scale
+            if softcap:
+                logits = logits.div_(softcap).tanh_().mul_(softcap)
+            log_probabilities = logits.log_softmax(-1)
+            loss -= (log_probabilities.gather(1, wanted) * weights).sum()
+            if not learning:
+                continue
+            grad = log_probabilities.exp_().scatter_add_(1, wanted, torch.full_like(weights, -1))
+            if softcap:
+                grad *= 1 - logits.div_(softcap).square_()
+            grad = grad.to(dtype)
+            hidden_grad[tile] = (grad @ weight) * (weights * scale)
+            if head_grad is not None:
+                head_grad += grad.T @ (states * (weights * scale)).to(dtype)
+        ctx.save_for_backward(hidden_grad, head_grad)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        hidden_grad, head_grad = ctx.saved_tensors
+        return hidden_grad * upstream, None if head_grad is None else head_grad * upstream, *[None] * 5
