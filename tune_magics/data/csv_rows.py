@@ -18,6 +18,7 @@ from tune_magics.data.rows import Flaw, Request, Table
 _ONE_COLUMN = "\n"
 _FORMATS = {"\t": "TSV", ",": "CSV", ";": "CSV, semicolons", "|": "CSV, pipes", _ONE_COLUMN: "CSV"}
 _QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
+_SPARE_CELLS = 8  # Beyond these, a record of several lines is given up, which keeps the time linear.
 _TABLE_RULE = re.compile(r"[\s|:-]+")
 
 
@@ -37,7 +38,7 @@ def read_csv(file: TextFile, dialect: Dialect, request: Request) -> Table:
 
 def detect_dialect(head: str, request: Request, named_as_table: bool) -> Dialect | None:
     """The delimiter that reveals a header, or else even columns. None when the text is prose."""
-    lines = [line + "\n" for line in head.lstrip("\ufeff").split("\n")]
+    lines = [line + "\n" for line in head.split("\n")]
     best, best_score = None, (0, 0.0)
     for delimiter in _FORMATS:
         records = (
@@ -51,13 +52,14 @@ def detect_dialect(head: str, request: Request, named_as_table: bool) -> Dialect
         known = known_names(header, request)
         evenness = sum(len(record.cells) == len(header) for record in body) / max(len(body), 1)
         if len(header) == 1:
-            is_table = delimiter == _ONE_COLUMN and known and (named_as_table or header[0].strip() == "text")
+            is_table = delimiter == _ONE_COLUMN and known and (named_as_table or header[0].strip().islower())
         else:
             is_table = known >= 2 and (start == 0 or evenness > 0.5) and _are_names(header, most_words=12)
             is_table |= evenness >= 0.8 and (named_as_table or _are_columns(header, body, delimiter))
         if is_table and (score := (known, evenness + len(header) / 1000)) > best_score:
             padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
-            best, best_score = Dialect(delimiter, len(header), padded=padded), score
+            width = max(len(header), min((len(record.cells) for record in body if record.cells), default=0))
+            best, best_score = Dialect(delimiter, width, padded=padded), score
     return best
 
 
@@ -123,6 +125,10 @@ def _records(text: Iterable[str], dialect: Dialect) -> Iterator[Record]:
         elif further and all(_is_whole_row(part, dialect) for part in [line, *further]):
             message = f"Quotes join lines {number:,} to {lines.number:,}, though each looks like a whole row."
             yield Record(number, cells, Flaw("repaired-row", message))
+        elif any(cell.startswith('"') and cell.count('"') > 2 and cell in line for cell in cells):
+            yield Record(
+                number, cells, Flaw("repaired-row", "Quotes inside a cell are not doubled, so all were kept.")
+            )
         else:
             yield Record(number, cells)
 
@@ -168,6 +174,8 @@ def _split_quoted(line: str, lines: _Lines, further: list[str], dialect: Dialect
             cells.append(line[at:stop].strip(" ") if dialect.padded else line[at:stop])
         if line[stop : stop + 1] in ("\n", ""):
             return cells
+        if further and 0 < dialect.width < len(cells) - _SPARE_CELLS:
+            return None
         at = stop + 1
 
 

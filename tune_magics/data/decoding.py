@@ -42,7 +42,7 @@ class TextFile:
 
     def head(self) -> str:
         with self.open() as stream:
-            return stream.read(_CHUNK // 4)
+            return stream.read(_CHUNK // 4).lstrip("\ufeff")
 
     def lines(self) -> Iterator[str]:
         with self.open() as stream:

@@ -3,6 +3,7 @@
 from array import array
 from hashlib import blake2b
 from typing import NamedTuple
+from unicodedata import normalize
 from zlib import crc32
 
 import numpy as np
@@ -80,7 +81,9 @@ class Fingerprints:
         """Short, since it is only compared within one context."""
 
     def add(self, encoded: bytes, texts: Texts) -> None:
-        prompt = _hash("\0".join([text.strip() for text in texts.asked]).casefold().encode())
+        prompt = _hash(
+            normalize("NFC", "\0".join([text.strip() for text in texts.asked])).casefold().encode()
+        )
         self.whole.append(_hash(encoded))
         self.prompt.append(prompt)
         self.context.append(prompt ^ _hash("\0".join([texts.setting, *texts.between]).encode()))

@@ -13,6 +13,7 @@ from tune_magics.data import limits
 from tune_magics.data.csv_rows import detect_dialect, read_csv
 from tune_magics.data.decoding import WINDOWS_1252, TextFile, detect_encoding
 from tune_magics.data.folders import DATA_SUFFIXES, PROSE_SUFFIXES
+from tune_magics.data.headers import known_names
 from tune_magics.data.json_rows import read_json
 from tune_magics.data.objects import read_arrow, read_parquet
 from tune_magics.data.prose_rows import read_prose
@@ -27,6 +28,7 @@ _JSON = re.compile(_COMMENTS + r"""(?:\{\s*(?:["'}]|//)|\[\s*(?:[{\["]|//|\]\s*$
 _JSON_LINE = re.compile(r"""^[ \t]*(?:\{\s*"[^"\n]*"\s*:|\{$)""", re.MULTILINE)
 _YAML = re.compile(r"(?:\s++|#[^\n]*+|---)*+-\s+\{?[\"']?\w[\w ]*[\"']?:\s")
 _HTML = re.compile(r"(?is)\s*(?:<!--.*?-->\s*)?<(?:!doctype html|html|head|body|\?xml|meta|script|table)\b")
+_FENCE = re.compile(r"\s*```(?:jsonl?|[ct]sv|ya?ml|text|txt)?[ \t]*$", re.MULTILINE)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _OTHER_FORMATS = {
     b"%PDF-": ("a PDF", "Extract its text to a .txt file."),
@@ -47,21 +49,23 @@ def read_file(
     path: Path, name: str, request: Request, scratch: Path, digest: Callable[[bytes], None]
 ) -> Table:
     with _reading():
-        if not path.is_file():  # A pipe can be read only once.
+        if path.is_fifo():  # A pipe can be read only once.
             with path.open("rb") as pipe, (path := scratch / "piped").open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
+        if not path.is_file():
+            raise TuneError("This is a device or a socket, not a file.", "Pass a file of examples.")
         with path.open("rb") as stream:
             digest(hashlib.file_digest(stream, "sha256").digest())
         packed = _start(path).startswith(b"\x1f\x8b")
         suffix = Path(name.lower().removesuffix(".gz")).suffix
-        table = _read_unpacked(_gunzip(path, scratch) if packed else path, suffix, request)
+        table = _read_unpacked(_gunzip(path, scratch) if packed else path, suffix, request, scratch)
     return Table(table.format + (", gzip" if packed else ""), _guarded(table))
 
 
 def read_typed(text: str, request: Request, scratch: Path) -> Table:
     path = scratch / "typed"
     path.write_bytes(text.encode(errors="surrogatepass"))
-    return _read_text(TextFile(path), ".yaml" if _YAML.match(text) else ".csv", request)
+    return _read_text(TextFile(path), ".csv", request, scratch)
 
 
 @contextmanager
@@ -100,7 +104,7 @@ def _gunzip(path: Path, scratch: Path) -> Path:
     return unpacked
 
 
-def _read_unpacked(path: Path, suffix: str, request: Request) -> Table:
+def _read_unpacked(path: Path, suffix: str, request: Request, scratch: Path) -> Table:
     start = _start(path)
     if start.startswith(b"PAR1"):
         return read_parquet(path)
@@ -114,15 +118,26 @@ def _read_unpacked(path: Path, suffix: str, request: Request) -> Table:
         if start.startswith(signature):
             raise TuneError(f"This is {what}, which cannot be read as examples.", fix)
     file = detect_encoding(path)
-    table = _read_text(file, suffix, request)
+    table = _read_text(file, suffix, request, scratch)
     if file.encoding_name == WINDOWS_1252:
         word = next((word for line in file.lines() for word in line.split() if not word.isascii()), "")
         request.remarks.append(Flaw("guessed-encoding", f"Read as {WINDOWS_1252}, as in {quote(word)}."))
     return Table(", ".join(filter(None, [table.format, file.encoding_name])), table.rows)
 
 
-def _read_text(file: TextFile, suffix: str, request: Request) -> Table:
-    head = file.head().lstrip("\ufeff")
+def _without_fence(file: TextFile, scratch: Path) -> TextFile:
+    """Rows copied from a chat bring their code fence. It is blanked, so line numbers stay true."""
+    with (path := scratch / "unfenced").open("w", encoding="utf-8", errors="surrogateescape") as copy:
+        filled = [number for number, line in enumerate(file.lines()) if line.strip()]
+        for number, line in enumerate(file.lines()):
+            copy.write("\n" if number in (filled[0], filled[-1]) and _FENCE.match(line) else line)
+    return TextFile(path)
+
+
+def _read_text(file: TextFile, suffix: str, request: Request, scratch: Path) -> Table:
+    if _FENCE.match(file.head()) and suffix not in (".md", ".markdown"):
+        file = _without_fence(file, scratch)
+    head = file.head()
     if _HTML.match(head):
         raise TuneError(
             "This is an HTML or XML page, not data. A download may have saved the page that shows the file.",
@@ -130,7 +145,9 @@ def _read_text(file: TextFile, suffix: str, request: Request) -> Table:
         )
     if _JSON.match(head):
         return read_json(file, request)
-    if len(_CONTROL.findall(head)) > len(head) / 50:
+    first_line = head.strip().partition("\n")[0]
+    has_header = known_names(re.split("[,;\t]", first_line.replace('"', "")), request) > 1
+    if len(_CONTROL.findall(head)) > 4 + len(head) / 50 and not has_header:
         raise TuneError(
             "This is a binary file, not text.", "Use JSONL, JSON, CSV, TSV, xlsx, Parquet or plain text."
         )
@@ -139,14 +156,14 @@ def _read_text(file: TextFile, suffix: str, request: Request) -> Table:
     named_as_table = suffix in (".csv", ".tsv")
     if dialect := detect_dialect(head, request, named_as_table):
         return read_csv(file, dialect, request)
-    # JSON whose first line is broken, or is a title or a code fence, is still JSON.
+    # JSON whose first line is broken or is a title is still JSON.
     json_lines = len(_JSON_LINE.findall(head))
     if json_lines > head.count("\n") / 2 or (json_lines and suffix in DATA_SUFFIXES):
         return read_json(file, request)
     if suffix in DATA_SUFFIXES and head.strip():
-        first_line = head.strip().partition("\n")[0]
         raise TuneError(
             f"Found neither JSON nor a table with a header. It starts with {quote(first_line)}.",
-            "Add a header such as prompt,response. If it is plain text, put it in a file that ends in .txt.",
+            "Add a header such as prompt,response, or name a lone column with --columns text=NAME. "
+            "Plain text belongs in a file that ends in .txt.",
         )
     return read_prose(file, head, named_as_markdown=suffix in (".md", ".markdown"))

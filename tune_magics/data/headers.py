@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from tune_magics.data import limits
@@ -46,7 +46,7 @@ def name_rows(records: Iterable[Record], request: Request, ragged: bool = False)
     start = find_header(top, request)
     header = [cell.strip() for cell in top[start].cells]
     named = request.named_columns
-    if named and all(name.isdigit() and name not in header for name in named):
+    if named and all(name.isdigit() for name in named) and not set(named) <= set(header):
         names, body = [str(position) for position in range(1, len(header) + 1)], top[start:]
     else:
         names, body = _distinct_names(header), top[start + 1 :]
@@ -56,24 +56,23 @@ def name_rows(records: Iterable[Record], request: Request, ragged: bool = False)
         message = f"The table starts on line {top[start].line}. What stands above it is not used."
         request.remarks.append(Flaw("title-rows", message))
 
-    while len(header) > 1 and not header[-1] and names[-1].startswith("Unnamed"):
-        del header[-1], names[-1]
-    if (
-        body
-        and header[0]
-        and all(_has_row_name(record, number, len(header)) for number, record in enumerate(body))
-    ):
+    if body and header[0] and all(_has_row_name(record, row, len(header)) for row, record in enumerate(body)):
         names.insert(0, "Unnamed: 0")  # R leaves the name of its row numbers out of the header.
+    is_repeatable = start < len(top) - len(body)
+    width = max(len(names), min((len(record.cells) for record in body if record.cells), default=0))
     for line, cells, flaw in chain(body, records):
         if not cells:
             yield Row(line, None, flaw)
-        elif len(cells) > len(names) and not ragged and any(map(str.strip, cells[len(names) :])):
+            continue
+        if is_repeatable and cells[0].strip() == header[0] and [cell.strip() for cell in cells] == header:
+            continue  # Files joined with `cat` repeat their header.
+        if len(cells) > len(names) and not ragged:
             message = f"The row has {len(cells)} cells and the header {len(names)}: a cell may need quotes."
-            yield Row(line, None, Flaw("unreadable-row", message))
-        elif cells[0].strip() != header[0] or [cell.strip() for cell in cells[: len(header)]] != header:
-            yield Row(line, dict(zip(names, chain(cells, [""] * len(names)), strict=False)), flaw)
-        elif names[0] == "1":
-            yield Row(line, dict(zip(names, cells, strict=False)), flaw)
+            if any(map(str.strip, cells[len(names) :])):
+                yield Row(line, None, Flaw("unreadable-row", message))
+                continue
+            flaw = Flaw("repaired-row", message) if len(cells) > width else flaw
+        yield Row(line, dict(zip(names, chain(cells, repeat("")), strict=False)), flaw)
 
 
 def _has_row_name(record: Record, number: int, width: int) -> bool:

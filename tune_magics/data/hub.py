@@ -36,7 +36,7 @@ def hub_files(dataset: str, request: Request, reporter: Reporter | None) -> dict
 
     files = {}
     for done, name in enumerate(chosen):
-        if reporter:
+        if reporter is not None:
             reporter.phase(f"Downloading {dataset}", done, len(chosen))
         with _explained(dataset):
             files[name] = Path(
@@ -67,7 +67,7 @@ def _splits(names: Sequence[str], config: Mapping[str, Any]) -> dict[str, list[s
     names = [name for name in names if name.startswith(folder)]
     if not config.get("data_files"):
         return files_by_split(names)
-    splits = defaultdict(list)
+    splits: dict[str, list[str]] = defaultdict(list)
     for entry in _as_list(config["data_files"]):
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in _as_list(patterns):
@@ -89,7 +89,8 @@ def _explained(dataset: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise TuneError(
             f"The hub dataset {dataset} is gated.",
-            f"Accept its terms at https://huggingface.co/datasets/{dataset}, then set HF_TOKEN or run `hf auth login`.",
+            f"Accept its terms at https://huggingface.co/datasets/{dataset}, "
+            "then set HF_TOKEN or run `hf auth login`.",
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise TuneError(

@@ -1,5 +1,6 @@
 """Take examples one at a time, store them, and find what is wrong among them."""
 
+import re
 from array import array
 from functools import lru_cache
 
@@ -14,6 +15,9 @@ from tune_magics.data.rows import BrokenRow, Flaw
 from tune_magics.data.sensitive import find_sensitive
 from tune_magics.data.spool import Spool
 from tune_magics.specs.base import Example
+
+# Control characters, the replacement character, and UTF-8 that was once read as Windows-1252.
+_GARBLE = re.compile("[\x00-\x07\x0e-\x1f\ufffd]|Ã[\xa1-\xbf]|â€")
 
 
 class Inspection:
@@ -35,6 +39,8 @@ class Inspection:
         body = texts.body
         if sensitive := self._sensitive_in_setting(texts.setting) | find_sensitive(body):
             flaws += [Flaw(code, message) for code, message in sensitive.items()]
+        if (b"\\u00" in encoded or not body.isascii()) and (garble := _GARBLE.search(body)):
+            flaws.append(Flaw("garbled-text", f"The text holds {garble[0]!r}."))
         for flaw in flaws:
             self._log.add(flaw, place, len(self.places))
         self.encoded.append(encoded)

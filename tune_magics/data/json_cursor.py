@@ -110,10 +110,11 @@ class Cursor:
             pass
         end = found.end() if found else len(self._text)
         passed = self._text[self._at : end].rstrip().removesuffix(",")
-        self._advance(end)
-        mended = parse_loosely(passed) if "appears twice" not in reason else None
-        if mended is None and not found and passed.endswith("]"):
+        mended = parse_loosely(passed)
+        if mended is None and not found and passed.endswith("]"):  # The bracket may be the enclosing list's.
             mended = parse_loosely(passed[:-1].rstrip().removesuffix(","))
+            end = end if mended is None else self._at + len(passed) - 1
+        self._advance(end)
         return (mended, None) if isinstance(mended, dict | list) else (None, Flaw("unreadable-row", reason))
 
     def _advance(self, end: int) -> None:

@@ -1,6 +1,7 @@
 """Rows from JSON in any usual layout: lines, an array, objects in a row, a wrapped list, or columns."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,25 +15,25 @@ from tune_magics.data.turns import is_turn
 from tune_magics.errors import TuneError
 
 _LIST_OF_OBJECTS = re.compile(r"\[[\s\[]*\{")
-_ROW_PARTS = ("messages", "tools", "history", "prompt", "chosen", "rejected", "response")
 
 
 def read_json(file: TextFile, request: Request) -> Table:
     with file.open() as stream:
         cursor = Cursor(stream)
-        opener = cursor.peek()
+        while (opener := cursor.peek()) not in ("[", "{", '"', ""):
+            cursor.value()  # A title, which is reported when the rows are read.
         line = cursor.line
         if opener == "[":
             cursor.step()
-            if cursor.peek() and is_turn(cursor.value()[0]):
-                return Table("JSONL", _sequence(file))  # Each list is one conversation.
-            return Table("JSON", _sequence(file, open_arrays=True))
-        if opener != "{" or not _is_one_object(file):
+            first = cursor.value()[0] if cursor.peek() not in ("]", "") else None
+            is_one_row = is_turn(first) or (isinstance(first, str | int | float) and not _is_one_value(file))
+            return Table("JSONL" if is_one_row else "JSON", _sequence(file, open_arrays=not is_one_row))
+        if opener != "{" or not _is_one_value(file):
             return Table("JSONL", _sequence(file))
         lists, members = _survey_object(cursor)
     if lists:
         return Table("JSON", _wrapped(file, request.choose_part(lists, "list")))
-    return Table("JSON", _rows_of_object(members, line) if members else _sequence(file))
+    return Table("JSON", _rows_of_object(file, members, line) if members else _sequence(file))
 
 
 def as_row(line: int, value: Any, flaw: Flaw | None = None) -> Row:
@@ -58,22 +59,31 @@ def _sequence(file: TextFile, open_arrays: bool = False) -> Iterator[Row]:
             elif character in "]}":
                 cursor.step()  # Left over from rows that were copied out of an array.
             else:
-                yield as_row(cursor.line, *cursor.value())
+                yield _next_row(cursor)
+
+
+def _next_row(cursor: Cursor) -> Row:
+    line = cursor.line
+    value, flaw = cursor.value()
+    if isinstance(value, str) and cursor.ahead(1) == ":":
+        cursor.value()
+        return Row(line, None, Flaw("unreadable-row", "Not valid JSON: the opening brace is missing."))
+    return as_row(line, value, flaw)
 
 
 def _array(cursor: Cursor) -> Iterator[Row]:
     cursor.step()
     row = None
     while (character := cursor.peek()) not in ("]", ""):
-        yield (row := as_row(cursor.line, *cursor.value()))
+        yield (row := _next_row(cursor))
     if character:
         cursor.step()
     elif row and row.cells is not None and not row.flaw:
         yield Row(cursor.line, None, Flaw("cut-off", "The file ends before its list is closed."))
 
 
-def _is_one_object(file: TextFile) -> bool:
-    """False when a second object follows the first, as in JSONL."""
+def _is_one_value(file: TextFile) -> bool:
+    """False when a second value follows the first, as in JSONL."""
     with file.open() as stream:
         cursor = Cursor(stream)
         cursor.peek()
@@ -82,7 +92,7 @@ def _is_one_object(file: TextFile) -> bool:
         except TuneError:
             return True  # Too large for a row, so it may be a whole dataset.
         following = cursor.peek()
-        return not following or (value is None and following != "{")
+        return not following or (value is None and following not in "[{")
 
 
 def _keys(cursor: Cursor) -> Iterator[str]:
@@ -97,22 +107,23 @@ def _keys(cursor: Cursor) -> Iterator[str]:
             yield key
 
 
-def _survey_object(cursor: Cursor) -> tuple[list[str], dict[str, Row]]:
-    """The keys that hold lists of rows; failing those, every member, unless the object is broken."""
-    lists, members, is_row = [], {}, False
+def _survey_object(cursor: Cursor) -> tuple[list[str], dict[str, Any]]:
+    """The keys that hold lists of rows, and the other members. Neither, if it is one row or is broken."""
+    first_rows, members, is_whole = {}, {}, True
     for key in _keys(cursor):
-        line = cursor.line
-        opening = cursor.ahead(400)
-        holds_turns = re.match(r'\[\s*\{[^{\[]*"(role|from)"', opening)
-        if _LIST_OF_OBJECTS.match(opening) and not holds_turns and role_of(key) != "tools":
-            if sum(1 for _ in _array(cursor)):
-                lists.append(key)
-            continue
-        value, flaw = cursor.value()
-        is_row |= bool(holds_turns) or (role_of(key) in _ROW_PARTS and isinstance(value, str))
-        members[key] = Row(line, {key: value}, flaw)
-    whole = cursor.peek() == "}" and not any(member.flaw for member in members.values())
-    return ([], {}) if is_row else (lists, members if whole else {})
+        if _LIST_OF_OBJECTS.match(cursor.ahead(400)):
+            rows = (row.cells for row in _array(cursor) if row.cells)
+            first_rows[key] = next(rows, {})
+            deque(rows, maxlen=0)
+        else:
+            members[key], flaw = cursor.value()
+            is_whole &= flaw is None
+    if any(map(is_turn, first_rows.values())):
+        return [], {}
+    lists = [key for key, cells in first_rows.items() if role_of(key) != "tools" and any(map(role_of, cells))]
+    if not lists and any(role_of(key) and isinstance(value, str) for key, value in members.items()):
+        return [], {}
+    return lists or list(first_rows), members if is_whole and cursor.peek() == "}" else {}
 
 
 def _wrapped(file: TextFile, wanted: str) -> Iterator[Row]:
@@ -126,9 +137,15 @@ def _wrapped(file: TextFile, wanted: str) -> Iterator[Row]:
                 yield from (row for row in _array(cursor) if key == wanted)
 
 
-def _rows_of_object(members: dict[str, Row], line: int) -> Iterator[Row]:
+def _keyed(file: TextFile) -> Iterator[Row]:
+    with file.open() as stream:
+        cursor = Cursor(stream)
+        cursor.peek()
+        yield from (_next_row(cursor) for _ in _keys(cursor))
+
+
+def _rows_of_object(file: TextFile, whole: dict[str, Any], line: int) -> Iterator[Row]:
     """The layouts of `DataFrame.to_json` and `to_dict`, rows keyed by an id, or else one row."""
-    whole = {key: member.cells[key] for key, member in members.items() if member.cells}
     values = list(whole.values())
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
         for number, cells in enumerate(whole["data"], 1):
@@ -142,7 +159,7 @@ def _rows_of_object(members: dict[str, Row], line: int) -> Iterator[Row]:
         for number, key in enumerate(dict.fromkeys(key for value in values for key in value), 1):
             yield Row(number, {column: cells.get(key) for column, cells in whole.items()})
     else:
-        yield from (Row(member.line, whole[key]) for key, member in members.items())
+        yield from _keyed(file)
 
 
 def rows_of_columns(columns: dict[str, list[Any]]) -> Iterator[Row]:

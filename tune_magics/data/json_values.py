@@ -71,7 +71,7 @@ def _repair(text: str) -> Any:
         return None
     with warnings.catch_warnings(action="ignore"):
         literal = ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ",", text))
-    return json.loads(json.dumps(literal))  # Tuples become lists; sets and bytes are refused.
+    return STRICT.decode(json.dumps(literal))  # Tuples become lists; sets and bytes are refused.
 
 
 def unpacked(value: Any) -> Any:

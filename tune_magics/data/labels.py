@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from unicodedata import normalize
 
 import numpy as np
 
@@ -45,7 +46,8 @@ class Labels:
         numbers = np.asarray(self.of_rows)
         # In a closed set most answers recur under different prompts.
         seen_once = np.count_nonzero(np.bincount(numbers[distinct_rows]) == 1)
-        if not self._declared and (len(self._numbers) < 2 or seen_once > len(distinct_rows) / 4):
+        most_seen_once = max(20, 0.8 * len(distinct_rows)) if self._declared else len(distinct_rows) / 4
+        if seen_once > most_seen_once or (len(self._numbers) < 2 and not self._declared):
             return {}
         return dict(
             Counter(dict(zip(self._numbers, np.bincount(numbers).tolist(), strict=True))).most_common()
@@ -72,7 +74,9 @@ def label_flaws(counts: dict[str, int]) -> Iterator[Flaw]:
         yield Flaw("label-imbalance", message)
     spellings = defaultdict(list)
     for label in counts:
-        spellings[" ".join(label.casefold().replace("_", " ").split())].append(label)
+        spellings[
+            " ".join(normalize("NFKC", label).casefold().replace("_", " ").rstrip(". ").split())
+        ].append(label)
     for variants in spellings.values():
         if len(variants) > 1:
-            yield Flaw("label-spelling", f"{listed(variants)} differ only in case or spacing.")
+            yield Flaw("label-spelling", f"{listed(variants)} look like one label.")

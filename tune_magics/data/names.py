@@ -1,6 +1,7 @@
 """The names that people give their columns, and the role that each name suggests."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 
@@ -65,7 +66,9 @@ _VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 @lru_cache(maxsize=4096)
 def fold(column: str) -> str:
     """`System Prompt `, `system_prompt` and `data.systemPrompt` are one name."""
-    return re.sub(r"[\W_]+", "", column.rstrip(". ").rpartition(".")[2].casefold())
+    return re.sub(
+        r"[\W_]+", "", unicodedata.normalize("NFKC", column).rstrip(". ").rpartition(".")[2].casefold()
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -106,8 +106,8 @@ def _signatures(batch: list[bytes], template: Hashes) -> NDArray[np.uint16]:
     pairs = np.frombuffer(b"".join(batch), dtype=np.uint32)
     starts = np.cumsum([0, *(len(row) // 4 for row in batch[:-1])])
     ignored = np.isin(pairs, template) * np.uint32(0xFFFFFFFF)
-    pairs = pairs ^ pairs >> 15
-    least = [np.minimum.reduceat(pairs * multiplier | ignored, starts) for multiplier in _MULTIPLIERS]
+    mixed = pairs ^ pairs >> 15
+    least = [np.minimum.reduceat(mixed * multiplier | ignored, starts) for multiplier in _MULTIPLIERS]
     return np.stack(least, axis=1).astype(np.uint16)
 
 

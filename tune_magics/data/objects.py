@@ -4,6 +4,7 @@ import datetime
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ def read_object(source: Any, request: Request, digest: Callable[[bytes], None]) 
     if isinstance(source, Mapping) and source and all(map(_holds_rows, source.items())):
         return read_object(source[request.choose_part(list(source), "split")], request, digest)
     if "pandas" in libraries:
-        name, rows = "pandas DataFrame", _typed_rows(_pandas_records(source))
+        name, rows = "pandas DataFrame", _pandas_rows(source)
     elif "polars" in libraries:
         frame = source.lazy().collect() if hasattr(source, "lazy") else source.to_frame()
         name, rows = "polars DataFrame", _typed_rows(frame.iter_rows(named=True), padded=True)
@@ -107,8 +108,7 @@ def _digested(rows: Iterable[Row], digest: Callable[[bytes], None]) -> Iterator[
         yield row
 
 
-def _pandas_records(frame: Any) -> Iterator[dict[str, Any] | None]:
-    """None stands for an empty row, which `read_excel` keeps."""
+def _pandas_rows(frame: Any) -> Iterator[Row]:
     frame = frame.to_frame(frame.name or "text") if frame.ndim == 1 else frame
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()][0]
@@ -121,18 +121,15 @@ def _pandas_records(frame: Any) -> Iterator[dict[str, Any] | None]:
         name for name in floats if (frame[name].dropna() % 1 == 0).all() and frame[name].abs().max() < 2**53
     ]
     frame = frame.astype(dict.fromkeys(whole, "Int64")) if whole else frame
-    for cells, is_empty in zip(
-        frame.itertuples(index=False, name=None), frame.isna().all(axis=1), strict=True
-    ):
-        yield None if is_empty else dict(zip(frame.columns, cells, strict=True))
+    names = list(frame.columns)
+    records = (dict(zip(names, cells, strict=True)) for cells in frame.itertuples(index=False, name=None))
+    return compress(_typed_rows(records), frame.notna().any(axis=1))  # `read_excel` keeps empty rows.
 
 
 def _typed_rows(
     records: Iterable[Any], class_names: Mapping[str, list[str]] | None = None, padded: bool = False
 ) -> Iterator[Row]:
     for number, record in enumerate(records, 1):
-        if record is None:
-            continue
         value = _plain(record, number, padded, depth=0)
         for column, names in (class_names or {}).items():
             if isinstance(index := value.get(column), int):

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tune_magics.data import limits
 from tune_magics.data.json_values import unpacked
 from tune_magics.data.names import verdict
 from tune_magics.data.rows import Cells
-from tune_magics.data.turns import as_text, holds_turns, is_blank
+from tune_magics.data.turns import as_text, ends_in_answer, holds_turns, is_blank
 
 _MOST_VALUES = 1000
 _LONGEST_LABEL = 80
@@ -23,12 +24,16 @@ class Column:
     forms: Counter[str] = field(default_factory=Counter)
     """How many of the first cells are `turns`, a `structure`, a `number` or `text`."""
 
+    answered: int = 0
+    """How many of those cells are turns that end with the assistant's."""
+
     def add(self, value: Any) -> None:
         if is_blank(value):
             return
         self.filled += 1
         if self.filled <= _INSPECTED_CELLS:
-            self.forms[_form(value)] += 1
+            self.forms[form := _form(value)] += 1
+            self.answered += form == "turns" and ends_in_answer(unpacked(value))
         if not isinstance(value, list | dict):
             text = as_text(value)
             if len(text) <= _LONGEST_LABEL and (
@@ -36,21 +41,28 @@ class Column:
             ):
                 self.short_values[text] += 1
 
-    @property
+    @cached_property
     def form(self) -> str:
         return self.forms.most_common(1)[0][0] if self.forms else "empty"
 
-    @property
+    @cached_property
     def is_closed_set(self) -> bool:
         return self.short_values.total() == self.filled and 2 <= len(self.short_values) <= 0.7 * self.filled
 
-    @property
-    def holds_verdicts(self) -> bool:
+    @cached_property
+    def verdicts(self) -> int:
+        """How many cells say good or bad."""
+        return sum(count for value, count in self.short_values.items() if verdict(value) is not None)
+
+    @cached_property
+    def scores(self) -> int:
+        """How many cells hold some other number."""
+        others = (value for value in self.short_values if verdict(value) is None)
+        return sum(self.short_values[value] for value in others if _form(value) == "number")
+
+    def holds_verdicts(self, slips: int = 0) -> bool:
         """Mostly good or bad. A scale such as 0 to 4 is not, however often it says 0 or 1."""
-        others = [value for value in self.short_values if verdict(value) is None]
-        verdicts = self.short_values.total() - sum(self.short_values[value] for value in others)
-        on_a_scale = sum(self.short_values[value] for value in others if _form(value) == "number")
-        return verdicts > self.filled / 2 and on_a_scale <= max(1, self.filled / 100)
+        return self.verdicts > self.filled / 2 and self.scores <= slips + self.filled / 100
 
 
 def _form(value: Any) -> str:

@@ -3,22 +3,23 @@
 import hashlib
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tune_magics import units
 from tune_magics.data.checked import CheckedData, first_errors
 from tune_magics.data.findings import CATALOGUE, ProblemLog, place_of
 from tune_magics.data.inspection import Inspection
-from tune_magics.data.layouts import Layout, choose_layouts, require_known_roles
+from tune_magics.data.layouts import choose_layouts, require_known_roles
 from tune_magics.data.names import VERDICT_NAMES, fold, is_bookkeeping, role_of
 from tune_magics.data.profile import Profile
+from tune_magics.data.recognition import Layout
 from tune_magics.data.rows import BrokenRow, Cells, Flaw, Request, listed
-from tune_magics.data.sensitive import quote
+from tune_magics.data.sensitive import printable, quote
 from tune_magics.data.shapes import make_example
 from tune_magics.data.sources import Source, open_source
-from tune_magics.data.spool import Spool
-from tune_magics.errors import TuneError, writing_to
+from tune_magics.data.spool import Item, Spool
+from tune_magics.errors import TuneError, is_disk_full
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.data import DataSummary
 
@@ -42,12 +43,17 @@ def read_checked(
     given = {role.strip().lower(): str(name) for role, name in (columns or {}).items()}
     require_known_roles(given)
     request = Request(split, [name for name in given.values() if name])
-    with (
-        writing_to(Path(tempfile.gettempdir())),
-        tempfile.TemporaryDirectory(prefix="tune-magics-") as scratch,
-    ):
-        opened = open_source(source, request, Path(scratch), reporter)
-        data = _Reading(opened, request, reporter).check(given, system)
+    try:
+        with tempfile.TemporaryDirectory(prefix="tune-magics-") as scratch:
+            opened = open_source(source, request, Path(scratch), reporter)
+            data = _Reading(opened, request, reporter).check(given, system)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise TuneError(
+            f"The disk is full: the rows are kept in {tempfile.gettempdir()} while they are checked.",
+            "Free about three times the size of the data, or start Python with TMPDIR on a larger disk.",
+        ) from None
     if strict and data.summary.skipped:
         raise TuneError(
             f"{units.count(data.summary.skipped, 'row')} of {opened.name} cannot be used:\n"
@@ -60,7 +66,9 @@ def read_checked(
 class _Reading:
     def __init__(self, source: Source, request: Request, reporter: Reporter | None) -> None:
         self._source, self._request, self._reporter = source, request, reporter
-        self._log = ProblemLog([part.name if len(source.parts) > 1 else None for part in source.parts])
+        self._log = ProblemLog(
+            [printable(part.name) if len(source.parts) > 1 else None for part in source.parts]
+        )
         self._profile = Profile()
         self._rows = Spool()
         self._formats: dict[str, None] = {}
@@ -72,8 +80,7 @@ class _Reading:
             raise self._nothing_usable()
         main, layouts = choose_layouts(self._profile, given)
         inspection = Inspection(self._log, declared_labels=main.has_labels or main.kind == "feedback")
-        for number, record in enumerate(self._rows):
-            self._report("Checking rows", number, len(self._rows))
+        for record in self._with_progress("Checking rows", self._rows, len(self._rows)):
             place, cells, flaw = pickle.loads(record)
             layout = layouts[tuple(cells)]
             flaws = [flaw] if flaw else []
@@ -86,17 +93,18 @@ class _Reading:
         if not inspection.places:
             raise self._nothing_usable(f" It was read as {main.shape}.")
 
-        self._report("Comparing rows")
+        if self._reporter is not None:
+            self._reporter.phase("Comparing rows")
         resembles, labels = inspection.compare_rows()
         inspection.encoded.flush()
         for remark in (*self._request.remarks, *self._unused_columns(main, layouts, given)):
             self._log.add(remark)
         summary = DataSummary(
-            source=self._source.name,
+            source=printable(self._source.name),
             format="; ".join(self._formats),
             shape=main.shape,
             kind=main.kind,
-            columns=main.columns,
+            columns={role: printable(name) for role, name in main.columns.items()},
             rows=len(inspection.places),
             skipped=self._skipped,
             labels=labels,
@@ -121,8 +129,7 @@ class _Reading:
             try:
                 table = part.read()
                 self._formats[table.format] = None
-                for line, cells, flaw in table.rows:
-                    self._report("Reading rows", len(self._rows))
+                for line, cells, flaw in self._with_progress(f"Reading {printable(part.name)}", table.rows):
                     place = place_of(file_number, line)
                     if cells is not None:
                         cells = _flattened(cells, self._request)
@@ -141,9 +148,11 @@ class _Reading:
         self._skipped += CATALOGUE[flaw.code].severity == "error"
         self._log.add(flaw, place)
 
-    def _report(self, label: str, done: int | None = None, total: int | None = None) -> None:
-        if self._reporter and not (done or 0) % _REPORT_EVERY:
-            self._reporter.phase(label, done, total)
+    def _with_progress(self, label: str, items: Iterable[Item], total: int | None = None) -> Iterator[Item]:
+        for done, item in enumerate(items):
+            if self._reporter is not None and not done % _REPORT_EVERY:
+                self._reporter.phase(label, done, total)
+            yield item
 
     def _nothing_usable(self, reading: str = "") -> TuneError:
         if not self._skipped:

@@ -115,8 +115,11 @@ def mask(text: str) -> str:
     return "".join(pieces) + text[position:]
 
 
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in mask(text))
+
+
 def quote(value: object, width: int = 60) -> str:
-    """The user's text as it may appear in a message: masked, short, printable and in quotes."""
-    text = mask(str(value)[: width + 2000])  # Mask before cutting: half a key no longer looks like one.
-    shown = "".join(character if character.isprintable() else " " for character in text[:width])
-    return f'"{shown}{"…" if len(text) > width else ""}"'
+    """The user's text as it may appear in a message: masked, printable, short and in quotes."""
+    text = printable(str(value)[: width + 2000])  # Mask before cutting: half a key no longer looks like one.
+    return f'"{text[:width]}{"…" if len(text) > width else ""}"'

@@ -109,7 +109,10 @@ def _after(prompt: list[Message], answer: list[Message]) -> list[Message]:
 
 def _conversation(values: Values, flaws: list[Flaw]) -> Example:
     turns = _opening(values)
-    if "response" in values and not (turns and turns[-1]["role"] == "assistant" and "messages" in values):
+    is_answered = "messages" in values and turns and turns[-1]["role"] == "assistant"
+    if "response" in values and not (
+        is_answered and as_text(values["response"]) in ("", turns[-1]["content"])
+    ):
         _require_prompt(turns)
         turns += _after(turns, _turns_of(values["response"], "assistant"))
     end = len(turns)

@@ -1,5 +1,6 @@
 """Work out what the user's data argument stands for."""
 
+import difflib
 import glob
 import hashlib
 import os
@@ -73,7 +74,9 @@ def _is_hub_id(typed: str) -> bool:
     owner = typed.partition("/")[0]
     suffixes = (*DATA_SUFFIXES, *PROSE_SUFFIXES, ".gz", ".zip", ".xls")
     has_file_ending = typed.lower().endswith(suffixes) or re.search(r"\.[a-z]{2,7}$", typed)
-    return not (has_file_ending or owner.lower() in _USUAL_FOLDERS or os.path.exists(owner))  # noqa: PTH110
+    folders = [entry.name for entry in Path().iterdir() if entry.is_dir()]
+    has_folder = owner.lower() in _USUAL_FOLDERS or difflib.get_close_matches(owner, folders, cutoff=0.85)
+    return not (has_file_ending or has_folder)
 
 
 def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from tune_magics.data.checked import CheckedData
-from tune_magics.data.fingerprints import first_equal
+from tune_magics.data.fingerprints import Indices, first_equal
 
 
 def split_indices(data: CheckedData, fraction: float, seed: int) -> tuple[list[int], list[int]]:
@@ -19,8 +20,13 @@ def split_indices(data: CheckedData, fraction: float, seed: int) -> tuple[list[i
     wanted = min(round(fraction * rows), rows - 1)
     if wanted <= 0:
         return list(range(rows)), []
-    labels = data.label_numbers or [0] * rows
-    groups = _groups(data)
+    held = _hold_out(_groups(data, data.resembles), data.label_numbers or [0] * rows, wanted, seed)
+    if not wanted / 2 <= len(held) <= 2 * wanted:  # Near duplicates have chained most rows together.
+        held = _hold_out(_groups(data, np.arange(rows)), data.label_numbers or [0] * rows, wanted, seed)
+    return [row for row in range(rows) if row not in held], sorted(held)
+
+
+def _hold_out(groups: list[list[int]], labels: Sequence[int], wanted: int, seed: int) -> set[int]:
     generator = random.Random(seed)
     generator.shuffle(groups)
 
@@ -40,12 +46,11 @@ def split_indices(data: CheckedData, fraction: float, seed: int) -> tuple[list[i
     for _, _, group in queue:
         if len(held) + len(group) <= wanted:
             held.update(group)
-    if not held and len(groups) > 1:
-        held = set(sorted(groups, key=len)[0])
-    return [row for row in range(rows) if row not in held], sorted(held)
+    smallest = min(groups, key=len)
+    return set(smallest) if not held and len(groups) > 1 else held
 
 
-def _groups(data: CheckedData) -> list[list[int]]:
+def _groups(data: CheckedData, resembles: Indices) -> list[list[int]]:
     """The sets of rows that are linked by an equal prompt or by being near duplicates."""
     parents = first_equal(data.fingerprints.prompt).tolist()
 
@@ -55,8 +60,8 @@ def _groups(data: CheckedData) -> list[list[int]]:
             row = parents[row]
         return row
 
-    for row in np.flatnonzero(data.resembles != np.arange(len(parents))).tolist():
-        parents[root(row)] = root(int(data.resembles[row]))
+    for row in np.flatnonzero(resembles != np.arange(len(parents))).tolist():
+        parents[root(row)] = root(int(resembles[row]))
     members = defaultdict(list)
     for row in range(len(parents)):
         members[root(row)].append(row)

@@ -21,6 +21,10 @@ _SPEAKERS = {
 _ROLE_BY_SPEAKER = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _SPEAKER_KEYS = ("role", "from", "speaker", "author", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "message", "parts", "utterance")
+_PART = re.compile(
+    r"(?:input_|output_)?(?:text|image|audio|video|file|document|thinking|tool_use|tool_result)(?:_url)?"
+    r"|(?:inline|file)_?[dD]ata|function_?(?:[cC]all|[rR]esponse)"
+)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -57,6 +61,12 @@ def transcript_turns(text: str) -> list[Message] | None:
         return None
     pairs = zip(pieces[::2], pieces[1::2], strict=True)
     return [{"role": _ROLE_BY_SPEAKER[speaker.lower()], "content": said} for speaker, said in pairs]
+
+
+def ends_in_answer(turns: list[Any]) -> bool:
+    speakers = turns[-1].items() if isinstance(turns[-1], dict) else ()
+    roles = {_ROLE_BY_SPEAKER.get(fold(str(value))) for key, value in speakers if fold(key) in _SPEAKER_KEYS}
+    return not roles.isdisjoint(("assistant", "call"))
 
 
 def read_turns(value: Any) -> list[Message]:
@@ -146,12 +156,12 @@ def _read_turn(fields: dict[str, Any], position: int) -> list[Message]:
 def _add_content(turn: Message, content: Any, position: int) -> list[Message]:
     """Fill the turn from a string or from content parts. Tool results among the parts become turns."""
     parts = [content] if isinstance(content, dict) else content
-    if not isinstance(parts, list) or not all(_is_part(part, turn["role"]) for part in parts):
+    if not isinstance(parts, list) or not _are_parts(parts, turn["role"]):
         turn["content"] = as_text(content)
         return []
     texts, results = [], []
     for part in parts:
-        kind = "text" if isinstance(part, str) else part.get("type") or "text"
+        kind = "text" if isinstance(part, str) else part.get("type") or next(iter(part), "text")
         if kind in ("text", "input_text", "output_text"):
             texts.append(part if isinstance(part, str) else as_text(part.get("text", part.get("value"))))
         elif kind == "thinking":
@@ -169,14 +179,14 @@ def _add_content(turn: Message, content: Any, position: int) -> list[Message]:
     return results
 
 
-def _is_part(part: Any, role: str) -> bool:
+def _are_parts(parts: list[Any], role: str) -> bool:
     """Tell content parts from an answer or a tool result that is itself JSON."""
-    if isinstance(part, str):
+    if all(isinstance(part, str) for part in parts):
         return role != "tool"
-    if not isinstance(part, dict):
-        return False
-    kinds = r"(input_|output_)?(text|image|audio|video|file|document|thinking|tool_use|tool_result)(_url)?"
-    return part.keys() == {"text"} or bool(re.fullmatch(kinds, str(part.get("type"))))
+    kinds = (part.get("type") or " ".join(part) for part in parts if isinstance(part, dict))
+    return all(isinstance(part, str | dict) for part in parts) and any(
+        _PART.fullmatch(str(kind)) for kind in kinds
+    )
 
 
 def check_order(turns: list[Message], flaws: list[Flaw]) -> None:

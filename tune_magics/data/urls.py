@@ -44,7 +44,7 @@ def download(url: str, scratch: Path, reporter: Reporter | None) -> Path:
                         f"{failure}: it is larger than the limit of {units.size(limits.UNPACKED_BYTES)}."
                     )
                     raise TuneError(message, "Download it yourself and pass its path.")
-                if reporter:
+                if reporter is not None:
                     reporter.phase(f"Downloading {name}", file.tell(), total)
             if total and file.tell() < total:
                 raise http.client.IncompleteRead(b"")

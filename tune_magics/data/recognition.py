@@ -1,0 +1,208 @@
+"""Decide which column plays which role, among the keys of one row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tune_magics.data.names import VERDICT_NAMES, fold, is_bookkeeping, role_of
+from tune_magics.data.profile import Profile
+from tune_magics.data.sensitive import printable, quote
+from tune_magics.specs.data import ExampleKind
+
+_CONTEXT = ("system", "history", "messages", "prompt", "input", "tools")
+_ROLES_BY_KIND: dict[ExampleKind, tuple[str, ...]] = {
+    "fill-in": ("prefix", "middle", "suffix"),
+    "preference": (*_CONTEXT, "chosen", "rejected"),
+    "feedback": (*_CONTEXT, "response", "label"),
+    "conversation": (*_CONTEXT, "response"),
+    "prompt": (*_CONTEXT, "reference"),
+    "text": ("text",),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: ExampleKind
+    columns: dict[str, str]
+    """The column of each role."""
+    has_labels: bool = False
+    """The answers come from a column of class labels."""
+
+    @property
+    def shape(self) -> str:
+        names = "/".join(printable(name).strip().lower() for name in self.columns.values())
+        if self.has_labels:
+            return f"labelled text ({names})"
+        prefix = {"preference": "preference pairs", "feedback": "good/bad answers"}.get(self.kind)
+        if self.kind == "conversation" and fold(self.columns.get("messages", "")) == "conversations":
+            prefix = "ShareGPT"
+        return f"{prefix} ({names})" if prefix else names
+
+
+class Ambiguous(Exception):
+    def __init__(self, reason: str, *readings: Mapping[str, str]) -> None:
+        self.reason = reason
+        self.readings = readings
+
+
+def find_column(name: str, keys: Sequence[str]) -> str | None:
+    if name in keys:
+        return name
+    return next((key for key in keys if key.strip().casefold() == name.strip().casefold()), None)
+
+
+def recognise(keys: Sequence[str], profile: Profile, given: Mapping[str, str]) -> Layout:
+    """Raises `Ambiguous` where no reading, or more than one, is plausible."""
+    return _Recognition(keys, profile, given).layout()
+
+
+class _Recognition:
+    """Starts from the role that each name suggests, and moves columns to the roles that they play here."""
+
+    def __init__(self, keys: Sequence[str], profile: Profile, given: Mapping[str, str]) -> None:
+        self._columns, self._given = profile.columns, given
+        self._named = {role: find_column(name, keys) or name for role, name in given.items() if name}
+        self._free = [key for key in keys if key not in self._named.values()]
+        self._found = {role: [name] for role, name in self._named.items()}
+        self._unknown: list[str] = []
+        for key in self._free:
+            role = self._suggested_role(key)
+            if role and role not in given:
+                self._found.setdefault(role, []).append(key)
+            elif not role and not is_bookkeeping(key):
+                self._unknown.append(key)
+        self._has_labels = False
+
+    def layout(self) -> Layout:
+        kind = self._kind()
+        roles = _ROLES_BY_KIND[kind]
+        if unused := [role for role in self._named if role in self._found and role not in roles]:
+            raise Ambiguous(f"The role {unused[0]} does not go with the other columns.")
+        rivals = {role: self._filled(self._found[role]) for role in roles if self._found.get(role)}
+        first = {role: names[0] for role, names in rivals.items()}
+        for role, names in rivals.items():
+            if len(names) > 1:
+                raise Ambiguous(
+                    f"More than one column could be the {role}.", *(first | {role: name} for name in names)
+                )
+        return Layout(kind, first, self._has_labels)
+
+    def _suggested_role(self, key: str) -> str | None:
+        role, column = role_of(key), self._columns[key]
+        if column.form == "turns" and role in (None, "text"):
+            return "messages"
+        if role == "messages" and column.form == "text" and fold(key) not in ("messages", "conversations"):
+            return "text"
+        if fold(key) == "accepted" and column.holds_verdicts():
+            return None
+        return role
+
+    def _filled(self, names: list[str]) -> list[str]:
+        return [name for name in names if name in self._columns and self._columns[name].filled] or names[:1]
+
+    def _has(self, *roles: str) -> bool:
+        return not self._found.keys().isdisjoint(roles)
+
+    def _offers(self, *roles: str) -> bool:
+        """The row has all these roles, and the user did not ask for another kind of answer."""
+        asked = self._named.keys() & {"middle", "chosen", "rejected", "response", "reference", "text"}
+        if "text" in asked and len(self._named) > 1:
+            asked.remove("text")  # Beside other roles it names the prompt.
+        return all(map(self._has, roles)) and (not asked or not asked.isdisjoint(roles))
+
+    def _kind(self) -> ExampleKind:
+        if self._offers("prefix", "suffix", "response") and not self._has("middle"):
+            self._found["middle"] = self._found.pop("response")
+            return "fill-in"
+        if self._offers("middle") and self._has("prefix", "suffix"):
+            return "fill-in"
+        if self._named.keys() == {"text"}:
+            return "text"
+        self._settle_prompt()
+        if self._offers("chosen", "rejected"):
+            return "preference"
+        if not self._has("prompt", "messages"):
+            return self._plain_text()
+        if self._turns_hold_the_answer():
+            self._found.pop("response", None)
+        elif self._offers("response"):
+            self._settle_response()
+        elif self._offers("reference"):
+            return "prompt"
+        elif not self._has("messages"):
+            return self._labels_or_bare_prompts()
+        if "label" not in self._given:
+            self._found["label"] = [] if self._has_labels else self._verdict_columns()
+        return "feedback" if self._found.get("label") else "conversation"
+
+    def _settle_prompt(self) -> None:
+        found = self._found
+        if "messages" in found and "prompt" in found:
+            is_pair = "messages" not in self._named and self._offers("chosen", "rejected")
+            del found["messages" if "prompt" in self._named or is_pair else "prompt"]
+        if self._has("prompt", "messages") or not self._has("response", "label", "reference", "chosen"):
+            return
+        prose = [
+            key
+            for key in self._unknown
+            if self._columns[key].form == "text" and not self._columns[key].is_closed_set
+        ]
+        if self._has("input", "text"):
+            found["prompt"] = found.pop("input" if "input" in found and "text" not in self._named else "text")
+        elif "label" in found and len(prose) == 1:
+            found["prompt"] = prose
+
+    def _plain_text(self) -> ExampleKind:
+        if not self._has("text"):
+            raise Ambiguous("It is not clear which column is the prompt and which the answer.")
+        columns = self._columns
+        rivals = [key for key in self._unknown if columns[key].is_closed_set or columns[key].form == "text"]
+        if rivals := rivals + self._found.get("input", []):
+            text = self._found["text"][0]
+            reason = f"The column {quote(rivals[0])} may hold the answer to each text."
+            raise Ambiguous(reason, {"prompt": text, "response": rivals[0]}, {"text": text})
+        return "text"
+
+    def _turns_hold_the_answer(self) -> bool:
+        if not self._has("messages") or self._named.keys() & {"response", "reference"}:
+            return False
+        column = self._columns.get(self._found["messages"][0])
+        return column is not None and column.answered > column.forms.total() / 2
+
+    def _settle_response(self) -> None:
+        responses = self._found["response"]
+        if "response" not in self._named:
+            responses += [name for name in self._found.get("reference", ()) if fold(name) == "solution"]
+        self._has_labels = self._are_labels(responses[0])
+
+    def _labels_or_bare_prompts(self) -> ExampleKind:
+        if labels := self._found.pop("label", None):
+            spelled_out = [name for name in labels if fold(name) in ("labeltext", "labelname")]
+            self._found["response"] = spelled_out or labels
+            self._has_labels = "label" in self._named or self._are_labels(labels[0])
+            return "conversation"
+        answers = [*self._found.get("text", ()), *self._found.get("chosen", ()), *self._unknown]
+        if answers and "prompt" not in self._named:
+            prompt = {"prompt": self._found["prompt"][0]}
+            raise Ambiguous(
+                "It is not clear which column is the answer.", prompt | {"response": answers[0]}, prompt
+            )
+        return "prompt"
+
+    def _are_labels(self, name: str) -> bool:
+        if fold(name) == "target":  # It names free text as often as a class.
+            return name in self._columns and self._columns[name].is_closed_set
+        return role_of(name) == "label"
+
+    def _verdict_columns(self) -> list[str]:
+        candidates = {key: self._columns[key] for key in self._free if fold(key) in VERDICT_NAMES}
+        if verdicts := [
+            key for key, column in candidates.items() if column.holds_verdicts(slips=fold(key) == "label")
+        ]:
+            return verdicts
+        for key, column in candidates.items():
+            if fold(key) == "label" and (column.verdicts or column.scores):
+                roles = filter(self._has, ("messages", "prompt", "response"))
+                reading = {role: self._found[role][0] for role in roles}
+                reason = f"The column {quote(key)} may mark answers as good or bad, but holds other values."
+                raise Ambiguous(reason, reading | {"label": ""}, reading | {"label": key})
+        return []
