@@ -19,6 +19,7 @@ _ONE_COLUMN = "\n"
 _FORMATS = {"\t": "TSV", ",": "CSV", ";": "CSV, semicolons", "|": "CSV, pipes", _ONE_COLUMN: "CSV"}
 _QUOTED_TEXT = re.compile(r'(?:[^"]++|"")*+')
 _SPARE_CELLS = 8  # Beyond these, a record of several lines is given up, which keeps the time linear.
+_WIDEST_GUESS = 200
 _TABLE_RULE = re.compile(r"[\s|:-]+")
 
 
@@ -41,10 +42,8 @@ def detect_dialect(head: str, request: Request, named_as_table: bool) -> Dialect
     lines = [line + "\n" for line in head.split("\n")]
     best, best_score = None, (0, 0.0)
     for delimiter in _FORMATS:
-        records = (
-            record for record in _records(lines, Dialect(delimiter)) if any(map(str.strip, record.cells))
-        )
-        top = list(islice(records, SEARCHED_RECORDS))
+        records = islice(_records(lines, Dialect(delimiter)), 3 * SEARCHED_RECORDS)
+        top = [record for record in records if any(map(str.strip, record.cells))][:SEARCHED_RECORDS]
         if not top:
             continue
         start = find_header(top, request)
@@ -112,7 +111,7 @@ def _records(text: Iterable[str], dialect: Dialect) -> Iterator[Record]:
     lines = _Lines(text)
     while (line := lines.take()) is not None:
         number = lines.number
-        if dialect.delimiter == "|" and _TABLE_RULE.fullmatch(line):
+        if line == "\n" or (dialect.delimiter == "|" and _TABLE_RULE.fullmatch(line)):
             continue
         if '"' not in line or not dialect.quoting:
             yield Record(number, _split(line, dialect))
@@ -174,7 +173,7 @@ def _split_quoted(line: str, lines: _Lines, further: list[str], dialect: Dialect
             cells.append(line[at:stop].strip(" ") if dialect.padded else line[at:stop])
         if line[stop : stop + 1] in ("\n", ""):
             return cells
-        if further and 0 < dialect.width < len(cells) - _SPARE_CELLS:
+        if further and len(cells) > (dialect.width or _WIDEST_GUESS) + _SPARE_CELLS:
             return None
         at = stop + 1
 

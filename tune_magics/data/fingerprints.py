@@ -1,7 +1,7 @@
 """A few numbers for each example, from which duplicates, conflicts, overlap and splits are worked out."""
 
 from array import array
-from hashlib import blake2b
+from hashlib import sha256
 from typing import NamedTuple
 from unicodedata import normalize
 from zlib import crc32
@@ -67,7 +67,7 @@ def _said(turns: list[Message]) -> str:
 
 
 def _hash(data: bytes) -> int:
-    return int.from_bytes(blake2b(data, digest_size=8).digest())
+    return int.from_bytes(sha256(data).digest()[:8])
 
 
 class Fingerprints:

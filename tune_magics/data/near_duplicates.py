@@ -8,6 +8,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from zlib import crc32
 
@@ -27,7 +28,7 @@ _WORDS_AND_SPACES = bytes(
     byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256)
 ).lower()
 _WIDE_PUNCTUATION = re.compile("[\xa0\u2000-\u206f\u3000-\u303f\uff01\uff0c\uff1f]")
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")
+_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]+")
 
 Hashes = NDArray[np.uint32]
 
@@ -41,7 +42,8 @@ class NearDuplicates:
 
     def add(self, text: str) -> None:
         if not text.isascii():
-            text = _UNSPACED_SCRIPT.sub(r" \g<0> ", _WIDE_PUNCTUATION.sub(" ", text.lower()))
+            text = _WIDE_PUNCTUATION.sub(" ", text.lower())
+            text = _UNSPACED_SCRIPT.sub(lambda run: f" {' '.join(run[0])} ", text)
         self._waiting.append(text.encode().translate(_WORDS_AND_SPACES))
         self._waiting_bytes += len(text)
         if self._waiting_bytes >= _BATCH_BYTES:
@@ -53,9 +55,14 @@ class NearDuplicates:
         template = self._template(rows)
         signatures = np.concatenate([_signatures(batch, template) for batch in self._batches(rows)])
         shared = set(template.tolist())
+
+        @lru_cache(maxsize=64)  # Many rows tend to resemble the same few.
+        def own_pairs(row: int) -> set[int]:
+            return set(array("I", self._pairs[row])) - shared
+
         for later, earlier in _candidates(signatures):
             row, other = int(rows[later]), int(rows[earlier])
-            ours, theirs = (set(array("I", self._pairs[index])) - shared for index in (row, other))
+            ours, theirs = own_pairs(row), own_pairs(other)
             common = len(ours & theirs)
             if common and (similarity := common / (len(ours) + len(theirs) - common)) >= SIMILARITY:
                 yield row, other, similarity

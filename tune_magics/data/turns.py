@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from typing import Any
 
 from tune_magics.data.json_values import unpacked
@@ -173,9 +174,11 @@ def _add_content(turn: Message, content: Any, position: int) -> list[Message]:
             results += _read_turn(result, position)
         else:
             raise BrokenRow("not-text", f"Turn {position + 1} has a part of type {quote(kind)}.")
-    for text in texts:
-        touching = turn["content"][-1:].strip() and text[:1].strip()
-        turn["content"] += "\n" + text if touching else text
+    texts = [text for text in texts if text]
+    turn["content"] = "".join(
+        "\n" + text if before[-1:].strip() and text[0].strip() else text
+        for before, text in pairwise(["", *texts])
+    )
     return results
 
 
