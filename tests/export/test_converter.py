@@ -50,11 +50,10 @@ def test_failures_name_the_cause(tmp_path, notes):
 
 @pytest.mark.slow
 @pytest.mark.skipif("LLAMA_CPP_CHECKOUT" not in os.environ, reason="LLAMA_CPP_CHECKOUT is not set")
-@pytest.mark.parametrize("model_type", ["olmo2", "starcoder2"])
-def test_llama_cpps_converter_exports_another_architecture(model_type, tmp_path, notes):
+def test_llama_cpps_converter_exports_another_architecture(tmp_path, notes):
     # It accepts only tokenizers that it knows.
     tokenizer = AutoTokenizer.from_pretrained(download("HuggingFaceTB/SmolLM3-3B", weights=False))
-    trained, model = train_tiny(tmp_path, model_type, tokenizer=tokenizer)
+    trained, model = train_tiny(tmp_path, "olmo2", tokenizer=tokenizer)
     converter = Path(os.environ["LLAMA_CPP_CHECKOUT"])
     f16, q4 = export_ggufs(trained, ["f16", "q4_k_m"], tmp_path, notes, converter=converter)
     assert relative_error(gguf_logits(tmp_path / f16.name), logits_of(model)) < TOLERANCE

@@ -10,6 +10,7 @@ from typing import get_args
 import gguf
 import llama_cpp
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -179,8 +180,16 @@ def test_the_share_of_equal_answers_is_what_llama_cpp_really_generates(all_types
                 llama.reset()
                 tokens = llama.generate(recording.cases[seen.case].prompt_ids, temp=0)
                 equal.append([next(tokens) for _ in seen.greedy_ids] == seen.greedy_ids)
-        if file.quant in ("f16", "q2_k"):  # Between them, near ties make repacked weights answer differently.
-            assert file.verification.answers_equal == np.mean(equal) == (file.quant == "f16")
+        assert file.verification.answers_equal == np.mean(equal), file.quant
+    assert files[0].verification.answers_equal > files[-1].verification.answers_equal
+
+
+def test_a_file_larger_than_memory_is_verified_in_few_passes(all_types, tmp_path, notes, monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    f16, q2 = (file.verification for file in export_ggufs(all_types[0], ["f16", "q2_k"], tmp_path, notes))
+    assert (f16.rows, f16.answers_equal, q2.answers_equal) == (2, 1, 0)
+    assert f16.kl_divergence < 1e-4 < q2.kl_divergence
 
 
 @pytest.mark.parametrize(

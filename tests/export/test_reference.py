@@ -38,9 +38,16 @@ def test_answers_are_greedy_whatever_the_model_prefers_and_however_long_their_ne
 def test_long_rows_stay_within_the_budget_but_some_are_always_run(tmp_path, notes):
     model = tiny_model()
     many = record(model, [case(1000), case(0), *map(case, range(200, 220))], tmp_path, notes)
-    assert [seen.case for seen in many.behaviours] == [2, 3, 4, 5] and len(many.cases) == 22
+    assert [seen.case for seen in many.behaviours] == [2, 3, 4] and len(many.cases) == 22
     long = record(model, [case(CASE_TOKENS + extra) for extra in (30, 10, 20)], tmp_path, notes)
     assert [seen.case for seen in long.behaviours] == [1, 2]
+
+
+def test_an_answer_ends_where_the_models_positions_do(tmp_path, notes):
+    recording = record(
+        tiny_model("gpt2", max_position_embeddings=32), [case(5), case(28, 4)], tmp_path, notes
+    )
+    assert [len(seen.greedy_ids) for seen in recording.behaviours] == [4, 4]
 
 
 def test_importance_is_the_mean_square_input_and_no_hook_stays(tiny_run, tmp_path, notes):

@@ -17,7 +17,7 @@ from tests.export.making import PAIRS, chat_cases, train_tiny
 from tests.tiny import CHATML, CORPUS, tiny_tokenizer, trl_template
 from tune_magics.errors import TuneError
 from tune_magics.worker.export import vocabulary as vocabulary_module
-from tune_magics.worker.export.pipeline import export_ggufs
+from tune_magics.worker.export.pipeline import export_ggufs, export_merged
 from tune_magics.worker.export.runtime import open_vocabulary
 from tune_magics.worker.export.splitting import PROBE, tokenizer_obstacle
 
@@ -26,7 +26,10 @@ FRAGMENTS = ["the", "The", " ", "  ", "\n", "\t", "'s", "'LL", "1", "345", ".", 
 MIXED_TEXT = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 # The patterns as the families' tokenizer.json files spell them.
-LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 O200K = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
@@ -152,6 +155,7 @@ def assert_same_tokens(path, tokenizer, lead=""):
 def test_byte_level_tokenizers(rule, tmp_path, notes):
     tokenizer = byte_level(**BYTE_LEVEL[rule])
     path, _ = export(tmp_path, tokenizer, notes)
+    assert not notes.notices
     assert_same_tokens(path, tokenizer)
     with closing(llama_cpp.Llama(str(path), vocab_only=True, verbose=False)) as llama:
         assert llama.metadata["tokenizer.ggml.pre"] == rule
@@ -166,8 +170,9 @@ def test_sentencepiece_tokenizers(style, spm_folder, tmp_path, notes):
     path, verification = export(tmp_path, tokenizer, notes, terminator=terminator)
     assert verification.prompt_ids_match
     assert bool(notes.notices) == (style == "zephyr")
-    saved = AutoTokenizer.from_pretrained(tmp_path / "weights")
-    assert_same_tokens(path, saved, lead={"mistral-legacy": "<s> A", "zephyr-legacy": "A"}.get(style, "<s>A"))
+    assert_same_tokens(
+        path, tokenizer, lead={"mistral-legacy": "<s> A", "zephyr-legacy": "A"}.get(style, "<s>A")
+    )
 
     turns = [
         {"role": role, "content": text}
@@ -176,7 +181,7 @@ def test_sentencepiece_tokenizers(style, spm_folder, tmp_path, notes):
     ]
     with open_vocabulary(path) as vocabulary:
         ids = vocabulary.tokenize(vocabulary.chat_formatter(messages=turns[:-1]).prompt)
-    assert ids == saved.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"]
+    assert ids == tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"]
     with closing(llama_cpp.Llama(str(path), vocab_only=True, verbose=False)) as llama:
         text = "a    b\n\n☃"
         assert llama.detokenize(llama.tokenize(text.encode(), add_bos=False)).decode().lstrip() == text
@@ -189,12 +194,27 @@ def test_tokens_equal_those_of_sentencepiece_itself(spm_folder, tmp_path, notes)
         assert [vocabulary.tokenize(text) for text in TEXTS] == processor.encode(TEXTS)
 
 
+def test_the_merged_tokenizer_still_adds_spaces_as_in_training(spm_folder, tmp_path, notes):
+    tokenizer, _ = sentencepiece_tokenizer(spm_folder, "zephyr-legacy")
+    trained, _ = train_tiny(tmp_path, tokenizer=tokenizer)
+    (trained.base / "tokenizer_config.json").write_text('{"legacy": true}')
+    export_merged(trained, tmp_path / "merged", notes)
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").encode("a</s>b") == tokenizer.encode("a</s>b")
+
+
 def test_a_wrong_split_rule_fails_before_any_weight_is_converted(tmp_path, notes, monkeypatch):
     monkeypatch.setattr(vocabulary_module, "split_rule", lambda pipeline: "dbrx")
     with pytest.raises(TuneError, match="tokenizer gives other token ids"):
         export(tmp_path, byte_level(**BYTE_LEVEL["qwen2"]), notes)
     assert not list(tmp_path.rglob("*.gguf"))
     assert "Converting to f16" not in notes.phases
+
+
+def test_a_difference_that_the_runs_prompts_do_not_meet_is_reported(tmp_path, notes, monkeypatch):
+    monkeypatch.setattr(vocabulary_module, "split_rule", lambda pipeline: "dbrx")
+    tokenizer = byte_level(**BYTE_LEVEL["qwen2"])
+    export(tmp_path, tokenizer, notes, cases=chat_cases(tokenizer, tokenizer.eos_token_id, PAIRS[:1]))
+    assert "gives ['12'," in notes.notices[0]
 
 
 def test_text_that_only_the_real_tokenizer_normalizes_is_reported(tmp_path, notes):

@@ -63,7 +63,7 @@ def convert_externally(
 
 
 def _read(path: Path, recording: Recording) -> Blueprint:
-    """The converter's file is copied, so that it gets the same template, stop tokens and types as any other."""
+    """The converter's file is rewritten, to get the same template, stop tokens and types as any other."""
     reader = gguf.GGUFReader(path)
     architecture = reader.fields["general.architecture"].contents()
     # What it says in `general` comes from the scratch folder's name.

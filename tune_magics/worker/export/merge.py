@@ -81,6 +81,6 @@ def _check_fit(adapter: Adapter, stored: dict[str, StoredTensor]) -> None:
     for name, shape in shapes.items():
         if name not in stored or stored[name].shape != shape:
             raise TuneError(
-                f"The adapter changes {name}, of shape {shape}, but the base model's files have no such tensor.",
+                f"The adapter changes {name}, of shape {shape}, but the base model has no such tensor.",
                 "Export needs the very base model that was trained. If it has changed, train again.",
             )

@@ -113,6 +113,11 @@ def _write_companions(model: TrainedModel, folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
     (folder / "chat_template.jinja").write_bytes(model.chat_format.template.encode())
 
+    # transformers does not save `legacy`, although it decides where a SentencePiece tokenizer adds spaces.
+    original, saved = model.base / "tokenizer_config.json", folder / "tokenizer_config.json"
+    if original.exists() and read_json(original).get("legacy"):
+        _write_json(saved, read_json(saved) | {"legacy": True})
+
     # Without the trained terminator here, `generate` would run on past the end of the answer.
     path = model.base / "generation_config.json"
     generation = read_json(path) if path.exists() else {}

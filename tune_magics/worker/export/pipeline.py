@@ -59,10 +59,11 @@ def export_ggufs(
         work_folder(place_for_scratch(folder, output_bytes, scratch_bytes)) as scratch,
     ):
         reporter.phase("Reading the model")
-        if script:
-            blueprint = convert_externally(model, script, recording, scratch, reporter)
-        else:
-            blueprint = convert(model, recording)
+        blueprint = (
+            convert_externally(model, script, recording, scratch, reporter)
+            if script
+            else convert(model, recording)
+        )
         keys = _identity(model.provenance, tokenizer)
         keys |= chat_keys(tokenizer, model.chat_format, recording.cases, reporter)
         blueprint = replace(blueprint, metadata=blueprint.metadata | keys)

@@ -1,6 +1,7 @@
 """Record what verification and the importance matrix need, while the trained model is still loaded."""
 
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -17,10 +18,10 @@ from tune_magics.worker.export.stored import Floats
 __all__ = ["Case", "record_reference"]
 
 # llama.cpp repeats these cases on a CPU for every file, so a GPU here does not buy more of them.
-MAX_CASES, CASE_TOKENS = 12, 900
+MAX_CASES, CASE_TOKENS = 12, 700
 SCORED_TOKENS, TOP_K = 64, 128
 GREEDY_TOKENS, GREEDY_SLACK = 24, 8
-CALIBRATION_LENGTH, CPU_CALIBRATION_TOKENS, GPU_CALIBRATION_TOKENS = 1024, 1536, 32_768
+CALIBRATION_LENGTH, CPU_CALIBRATION_TOKENS, GPU_CALIBRATION_TOKENS = 1024, 768, 32_768
 
 
 def record_reference(
@@ -37,8 +38,10 @@ def record_reference(
     behaviours = []
     with torch.no_grad():
         reporter.phase("Recording answers for export")
-        limits = [min(GREEDY_TOKENS, len(cases[index].answer_ids) + GREEDY_SLACK) for index in chosen]
         prompts = [cases[index].prompt_ids for index in chosen]
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        room = max(1, context - max(map(len, prompts), default=0))
+        limits = [min(GREEDY_TOKENS, len(cases[index].answer_ids) + GREEDY_SLACK, room) for index in chosen]
         answers = _greedy(model, prompts, max(limits), list(stop_ids)) if chosen else []
         for done, (index, answer, limit) in enumerate(zip(chosen, answers, limits, strict=True)):
             reporter.phase("Recording answers for export", done, len(chosen))
@@ -125,7 +128,7 @@ def _importance(model: Any, calibration: Sequence[Sequence[int]], reporter: Repo
             if done >= budget:
                 break
             reporter.phase("Measuring which weights matter", done, budget)
-            ids = sequence[:CALIBRATION_LENGTH]
+            ids = sequence[: min(CALIBRATION_LENGTH, budget - done)]
             _last_logits(model, ids, 1)
             done += len(ids)
     finally:

@@ -17,8 +17,9 @@ import psutil
 from tune_magics.errors import TuneError, disk_full_error
 from tune_magics.worker.export.stored import Floats
 
-BATCH = 256
+BATCH = 512
 QUANTIZER_BUFFER_BYTES = 64 << 20
+REPACK_BELOW_BYTES = 500_000_000
 ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR in ggml.h.
 
 _errors: deque[str] = deque(maxlen=3)
@@ -146,7 +147,8 @@ def _load(path: Path, vocab_only: bool) -> Iterator[Any]:
     _start()
     params = llama_cpp.llama_model_default_params()
     params.vocab_only, params.n_gpu_layers = vocab_only, 0
-    params.use_extra_bufts = False  # Repacking would copy the mapped weights into memory.
+    # Repacking, which runtimes do for speed, copies the mapped weights into memory.
+    params.use_extra_bufts = path.stat().st_size < REPACK_BELOW_BYTES
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         raise _failure("load the GGUF")

@@ -62,7 +62,7 @@ class StoredTensor:
     def rows(self, start: int = 0, stop: int | None = None) -> Floats:
         if self.dtype not in FLOAT_TYPES:
             raise TuneError(
-                f"{self.name} in {self.path.name} is already quantized ({self.dtype}), so it cannot be exported.",
+                f"{self.name} is already quantized ({self.dtype}), so it cannot be exported.",
                 "Train on the 16-bit release of this model. `--tuning qlora` saves the same memory.",
             )
         if stop is None:

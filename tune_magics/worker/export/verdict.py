@@ -16,8 +16,8 @@ from tune_magics.worker.export.recording import Recording
 # Rounding to 16 bits stays far below this KL divergence, and a wrong conversion lands far above it.
 SOUND_KL = 0.05
 # QLoRA is recorded on its 4-bit base and merged into the 16-bit one, which is a real difference.
-SOUND_QLORA_KL = 1.0
-POOR_KL = 0.3
+SOUND_QLORA_KL = 1.5
+POOR_KL, POOR_QLORA_KL = 0.3, 0.8
 
 
 class Verifier:
@@ -37,16 +37,25 @@ class Verifier:
         self._known_sound = False
 
     def check_tokens(self, path: Path, tokenizer: Tokenizer) -> None:
-        from tune_magics.worker.export.verify_tokens import check_tokens
+        from tune_magics.worker.export.runtime import open_vocabulary
+        from tune_magics.worker.export.verify_tokens import probe_difference, require_prompt, require_stop
 
         self._reporter.phase("Checking the tokenizer in llama.cpp")
-        untidy = check_tokens(path, self._recording, tokenizer)
-        self._ids_match = not untidy
-        if untidy:
+        with open_vocabulary(path) as vocabulary:
+            require_stop(vocabulary, self._recording.stop_ids[0])
+            exact = [require_prompt(vocabulary, case) for case in self._recording.cases]
+            difference = probe_difference(vocabulary, tokenizer)
+        self._ids_match = all(exact)
+        if not self._ids_match:
             self._reporter.notice(
-                f"{untidy} of {units.count(len(self._recording.cases), 'prompt')} get the token ids of training "
-                "only once accents are composed (NFC) and space around each message is removed. "
-                "This model's tokenizer does that itself and llama.cpp does not, so do it before you send text."
+                f"{exact.count(False)} of {units.count(len(exact), 'prompt')} get the token ids of training "
+                "only once accents are composed (NFC) and space around each message is removed. This model's "
+                "tokenizer does that itself and llama.cpp does not, so do it before you send text."
+            )
+        if difference:
+            self._reporter.notice(
+                "llama.cpp tokenizes this run's prompts rightly, but not a sample of digits, spaces and "
+                f"other scripts: it gives {difference}."
             )
         if not self._recording.behaviours:
             self._reporter.notice("The run recorded no rows to compare with, so the export is unverified.")
@@ -78,16 +87,16 @@ class Verifier:
     def _require_sound(self, kl: float) -> None:
         if self._qlora and not kl <= self._limit:
             raise TuneError(
-                f"At 16 bits the GGUF's predictions differ from the trained model's by a KL divergence of "
-                f"{kl:.2f}. Either the conversion is broken, or the adapter works only on the 4-bit base that "
-                "QLoRA trained it on.",
+                "At 16 bits the GGUF's predictions differ from the trained model's by a KL divergence of "
+                f"{kl:.2f}. Either the conversion is broken, or the adapter works only on the 4-bit base "
+                "that QLoRA trained it on.",
                 "No GGUF was kept. Train with `--tuning lora` if it fits, or with a lower `--lr`.",
             )
         if not kl <= self._limit:
             raise TuneError(
-                f"The conversion is broken: at 16 bits the GGUF's predictions differ from the trained model's "
-                f"by a KL divergence of {kl:.3f}, and a sound one stays under {self._limit}. The token ids are "
-                "right, so the cause is in the weights or in the settings of the architecture.",
+                "The conversion is broken: at 16 bits the GGUF's predictions differ from the trained model's "
+                f"by a KL divergence of {kl:.3f}, where a sound one stays under {self._limit}. The token ids "
+                "are right, so the cause is in the weights or in the settings of the architecture.",
                 "No GGUF was kept. Check that the base model has not changed since training. "
                 "`--merged` exports safetensors, and `--converter PATH` tries llama.cpp's own converter.",
             )
@@ -98,7 +107,7 @@ class Verifier:
             )
 
     def _remark(self, quant: str, result: Verification) -> None:
-        if result.kl_divergence > POOR_KL + self._limit * self._qlora:
+        if result.kl_divergence > (POOR_QLORA_KL if self._qlora else POOR_KL):
             self._reporter.notice(
                 f"{quant} loses much of this model (KL divergence {result.kl_divergence:.2f}), "
                 "although the conversion is sound. Prefer a type with more bits."

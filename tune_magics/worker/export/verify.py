@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from tune_magics.specs.export import Verification
 from tune_magics.worker.export.recording import Behaviour, Recording
 from tune_magics.worker.export.runtime import Session, open_session
 from tune_magics.worker.export.stored import Floats
+
+PAGED_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,13 @@ def measure(
     prompt_ids_match: bool,
     qlora: bool,
 ) -> Verification:
-    outcomes = []
+    outcomes, fits = [], _fits_in_memory(path)
+    behaviours = recording.behaviours if fits else recording.behaviours[:PAGED_ROWS]
     with open_session(path, _longest(recording)) as session:
         session.feed(recording.stop_ids[:1])  # Pages the file in before anything is timed.
-        for done, seen in enumerate(recording.behaviours):
-            progress(done, len(recording.behaviours))
-            outcomes.append(_run_case(session, recording, seen))
+        for done, seen in enumerate(behaviours):
+            progress(done, len(behaviours))
+            outcomes.append(_run_case(session, recording, seen, stepwise=fits))
     steps = [seconds for outcome in outcomes for seconds in outcome.step_seconds]
     return Verification(
         rows=len(outcomes),
@@ -57,10 +61,10 @@ def measure(
 
 
 def divergence(path: Path, recording: Recording) -> float:
-    """The KL divergence alone. It generates nothing, so it is bearable for a file larger than memory."""
+    """The KL divergence alone, which takes one pass a row."""
     divergences = []
     with open_session(path, _longest(recording)) as session:
-        for seen in recording.behaviours:
+        for seen in recording.behaviours[: None if _fits_in_memory(path) else PAGED_ROWS]:
             case = recording.cases[seen.case]
             session.rewind()
             divergences.append(
@@ -80,26 +84,24 @@ def kl(seen: Behaviour, logits: Floats) -> NDArray[np.float64]:
     return np.maximum(divergences, 0)
 
 
+def _fits_in_memory(path: Path) -> bool:
+    """If not, every pass reads the file from disk again, and can take minutes."""
+    return path.stat().st_size < psutil.virtual_memory().available
+
+
 def _longest(recording: Recording) -> int:
     cases = [(recording.cases[seen.case], seen.greedy_limit) for seen in recording.behaviours]
     return max(len(case.prompt_ids) + max(len(case.answer_ids), limit) for case, limit in cases) + 1
 
 
-def _run_case(session: Session, recording: Recording, seen: Behaviour) -> _Outcome:
+def _run_case(session: Session, recording: Recording, seen: Behaviour, stepwise: bool) -> _Outcome:
     case, ends = recording.cases[seen.case], session.vocabulary.ends_generation
     session.rewind()
     started = time.perf_counter()
     first = session.feed(case.prompt_ids)
     prompt_seconds = time.perf_counter() - started
 
-    answer, step_seconds = [int(first.argmax())], []
-    while True:
-        started = time.perf_counter()
-        following = int(session.feed(answer[-1:]).argmax())
-        step_seconds.append(time.perf_counter() - started)
-        if ends(answer[-1]) or len(answer) == seen.greedy_limit:
-            break
-        answer.append(following)
+    answer, step_seconds = (_generate if stepwise else _follow)(session, seen, int(first.argmax()))
 
     scored = len(seen.top_ids)
     if session.rewind(len(case.prompt_ids)):
@@ -108,8 +110,8 @@ def _run_case(session: Session, recording: Recording, seen: Behaviour) -> _Outco
         logits = session.feed(case.prompt_ids + case.answer_ids[:-1], scored)
     best = logits.argmax(-1)
 
-    # An answer that is longer than the limit cannot be seen to stop. The end of the row's own answer stands in.
-    long = len(case.answer_ids) > seen.greedy_limit
+    # Where an answer cannot be followed to its end, the end of the row's own answer stands in.
+    long = len(case.answer_ids) > seen.greedy_limit or not stepwise
     stopped, trained_stopped = ends(answer[-1]), seen.greedy_ids[-1] in recording.stop_ids
     return _Outcome(
         divergences=kl(seen, logits),
@@ -121,3 +123,33 @@ def _run_case(session: Session, recording: Recording, seen: Behaviour) -> _Outco
         prompt_seconds=prompt_seconds,
         step_seconds=step_seconds,
     )
+
+
+def _step(session: Session, token: int) -> tuple[int, float]:
+    started = time.perf_counter()
+    following = int(session.feed([token]).argmax())
+    return following, time.perf_counter() - started
+
+
+def _generate(session: Session, seen: Behaviour, first: int) -> tuple[list[int], list[float]]:
+    """The greedy answer, and the seconds of each step. Even an answer of one token takes a step to time."""
+    answer, seconds = [first], []
+    while True:
+        following, elapsed = _step(session, answer[-1])
+        seconds.append(elapsed)
+        if session.vocabulary.ends_generation(answer[-1]) or len(answer) == seen.greedy_limit:
+            return answer, seconds
+        answer.append(following)
+
+
+def _follow(session: Session, seen: Behaviour, first: int) -> tuple[list[int], list[float]]:
+    """The greedy answer up to where it leaves the trained one, in two passes instead of one a token."""
+    second, elapsed = _step(session, seen.greedy_ids[0])
+    rest = seen.greedy_ids[1:-1]
+    choices = [first, second, *session.feed(rest, len(rest)).argmax(-1).tolist()]
+    answer = []
+    for choice, trained in zip(choices, seen.greedy_ids, strict=False):
+        answer.append(choice)
+        if choice != trained:
+            break
+    return answer, [elapsed]

@@ -77,7 +77,7 @@ def _tokens(pipeline: Pipeline, size: int) -> tuple[list[str], list[int]]:
         # Gemma lists runs of "▁" here. They stand for spaces only as normal tokens.
         if added["special"] or not (sentencepiece and "▁" in text and text in vocab):
             known[added["id"]] = (text, TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
-    # Added tokens past the embedding, such as Gemma's image token, are dropped: training cannot have met them.
+    # Added tokens past the embedding, such as Gemma's image token, are dropped: training never met them.
     entries = [known.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
     return [text for text, _ in entries], [int(kind) for _, kind in entries]
 
@@ -116,7 +116,7 @@ def chat_keys(
             pinned = "{{ ' ' }}" + pinned
             reporter.notice(
                 "This tokenizer puts a space before the prompt, which the GGUF's chat template now writes. "
-                "Where another template is used, as in Ollama, the prompt's first token differs from training."
+                "With another template, as in Ollama, the prompt's first token differs from training."
             )
     return {"tokenizer.chat_template": pinned + chat.template} | {
         f"tokenizer.ggml.{key}": value for key, value in keys.items()
