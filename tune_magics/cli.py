@@ -6,7 +6,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tune_magics import Chat, Server, TuneError, flags
+from tune_magics import flags
+from tune_magics.api.chatting import Chat
+from tune_magics.api.serving import Server
+from tune_magics.errors import TuneError
 from tune_magics.panels.display import show_unless_shown
 from tune_magics.panels.markup import printable
 from tune_magics.specs.validation import validate

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tune_magics.api.targets import Target, resolve_target
+from tune_magics.api.targets import Target, chat_target
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
 from tune_magics.jobs.resident import Resident
@@ -80,7 +80,9 @@ class Chat(Displayed):
                 "Only a GGUF can be held to a JSON schema.", "Run %tune export, and chat with the export."
             )
         sampling = {name: getattr(options, name) for name in Sampling.model_fields}
-        self._sampling = Sampling(**sampling | {"json_schema": _read_schema(options.json_schema)})
+        self._sampling = Sampling.model_validate(
+            sampling | {"json_schema": _read_schema(options.json_schema)}
+        )
         self._system = options.system
 
     def _messages(self) -> list[Message]:
@@ -107,7 +109,7 @@ class Chat(Displayed):
 @verb(ChatOptions)
 def chat(options: ChatOptions) -> Chat:
     """Talk to an export, a run or any GGUF file, with the template and system prompt of training."""
-    conversation = Chat(resolve_target(options, "chat with", needs_gguf=False), options)
+    conversation = Chat(chat_target(options), options)
     if options.message is not None:
         conversation._answer_on_screen(options.message)
     return conversation
@@ -121,7 +123,7 @@ class CellChat:
         self._asked_by: dict[str, Exchange] = {}
 
     def run(self, options: ChatOptions, cell_id: str | None) -> Chat:
-        target = resolve_target(options, "chat with", needs_gguf=False)
+        target = chat_target(options)
         if self._chat is None or self._chat._target != target:
             if self._chat is not None:
                 self._chat.close()

@@ -1,6 +1,7 @@
 """A training run, read from its folder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ class Run(Displayed):
         view = train_view(
             self.id, self._job, self._folder.history, self.status, self._folder.stop_file.exists()
         )
-        return JobView(**vars(view) | {"notices": [*remarks, *view.notices]})
+        return replace(view, notices=[*remarks, *view.notices])
 
     def _show(self) -> None:
         reused = [

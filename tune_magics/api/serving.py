@@ -3,7 +3,7 @@
 import ipaddress
 import os
 
-from tune_magics.api.targets import Target, resolve_target
+from tune_magics.api.targets import Target, serve_target
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import Displayed
@@ -54,7 +54,7 @@ def serve(options: ServeOptions) -> Server:
             f"Other machines could reach {options.host or 'every address'}, so serving there needs an API key.",
             "Set the environment variable TUNE_API_KEY to a long secret, or leave out --host.",
         )
-    target = resolve_target(options, "serve", needs_gguf=True)
+    target = serve_target(options)
     identity = (target, options.host, options.port, key)
     if identity not in _servers or not _servers[identity]._worker.alive:
         _servers[identity] = Server(target, options.host, options.port, bool(key))

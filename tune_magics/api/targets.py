@@ -11,8 +11,9 @@ from tune_magics.panels.live import Live
 from tune_magics.planning.hub import hub_environment
 from tune_magics.planning.llama import has_llama, require_llama
 from tune_magics.specs.model import ModelRef
-from tune_magics.specs.options import TargetOptions
+from tune_magics.specs.options import ChatOptions, TargetOptions
 from tune_magics.specs.resident import Load
+from tune_magics.store.runs import RunFolder
 
 
 @dataclass(frozen=True)
@@ -32,35 +33,52 @@ class Target:
             return Resident(load, hub_environment(self.base) if self.base else {}, live)
 
 
-def resolve_target(options: TargetOptions, purpose: str, needs_gguf: bool) -> Target:
+def chat_target(options: ChatOptions) -> Target:
+    """A run means its own weights. Only the default prefers the latest run's export."""
     target = options.target
-    if isinstance(target, str | Path) and (
-        Path(target).expanduser().is_file() or str(target).endswith(".gguf")
-    ):
-        path = _gguf_file(Path(target).expanduser().absolute())
-        return _gguf_target(path.name, path, options.context, options)
-    if not isinstance(target, Export):
-        run = trained_run(target, purpose)
-        exported = run.latest_export() if needs_gguf or (target is None and has_llama()) else None
-        if exported is None and needs_gguf:
-            raise TuneError(
-                f"This needs a GGUF, and run {run.id} has not been exported.", "Run %tune export first."
-            )
-        if exported is None:
-            load = Load(path=run.path, context=options.context, gpu_layers=options.gpu_layers)
-            return Target(f"run {run.id}", load, run.provenance.steps, run.job.model)
-        target = Export(exported)
-    run = target._folder.run
-    context = options.context or run.provenance.context_length
-    return _gguf_target(
-        f"{target.files[0].quant} GGUF of {run.id}", _gguf_file(target.path), context, options
+    if options.base:
+        run = target._folder.run if isinstance(target, Export) else trained_run(target, "chat with")
+        return _run_target(run, options, untrained=True)
+    if _is_gguf(target):
+        return _gguf_target(target, options)
+    run = trained_run(target, "chat with")
+    exported = run.latest_export() if target is None and has_llama() else None
+    return _gguf_target(Export(exported), options) if exported else _run_target(run, options)
+
+
+def serve_target(options: TargetOptions) -> Target:
+    if _is_gguf(options.target):
+        return _gguf_target(options.target, options)
+    run = trained_run(options.target, "serve")
+    if exported := run.latest_export():
+        return _gguf_target(Export(exported), options)
+    raise TuneError(
+        f"Serving needs a GGUF, and run {run.id} has not been exported.", "Run %tune export first."
     )
 
 
-def _gguf_target(label: str, path: Path, context: int | None, options: TargetOptions) -> Target:
-    return Target(
-        label, Load(path=path, context=context, gpu_layers=options.gpu_layers), path.stat().st_mtime_ns
-    )
+def _is_gguf(target: object) -> bool:
+    if isinstance(target, str | Path):
+        return Path(target).expanduser().is_file() or str(target).lower().endswith(".gguf")
+    return isinstance(target, Export)
+
+
+def _run_target(run: RunFolder, options: TargetOptions, untrained: bool = False) -> Target:
+    load = Load(path=run.path, context=options.context, gpu_layers=options.gpu_layers, untrained=untrained)
+    label = f"{run.job.model.public_name}, before training" if untrained else f"run {run.id}"
+    return Target(label, load, run.provenance.steps, run.job.model)
+
+
+def _gguf_target(target: Export | str | Path, options: TargetOptions) -> Target:
+    context = options.context
+    if isinstance(target, Export):
+        path, label = target.path, f"{target.files[0].quant} GGUF of {target._folder.run.id}"
+        context = context or target._folder.run.provenance.context_length
+    else:
+        path = Path(target).expanduser().absolute()
+        label = path.name
+    load = Load(path=_gguf_file(path), context=context, gpu_layers=options.gpu_layers)
+    return Target(label, load, path.stat().st_mtime_ns)
 
 
 def _gguf_file(path: Path) -> Path:

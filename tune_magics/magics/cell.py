@@ -43,7 +43,7 @@ def _yaml_options(body: str) -> dict[str, Any]:
         raise TuneError(
             f"The options are not valid YAML{where}: {getattr(error, 'problem', error)}.", advice
         ) from None
-    if options is None:
+    if root is None:
         return {}
     if not isinstance(options, dict):
         raise TuneError("The cell's body is not a list of options.", advice)

@@ -26,7 +26,7 @@ def export_values(
     compared = check is not None and len(files) > 1
     if check:
         rows = "held-out row" if check.held_out else "training row"
-        checked = f"In llama.cpp against the trained model, on {units.count(check.rows, rows)}; the prompts' tokens are equal."
+        checked = f"In llama.cpp against the trained model, on {units.count(check.rows, rows)}. Prompt tokens are equal."
     else:
         checked = f"No, because llama-cpp-python is not installed. {install_advice()}"
     facts = [

@@ -88,13 +88,11 @@ def _settings(job: TrainJob, history: History) -> list[tuple[str, str]]:
     if plan is None:
         return []
     tuning = TUNING_NAMES[plan.tuning] + ("" if plan.tuning == "full" else f", rank {asked.rank}")
-    if history.began:
-        tuning += f", {history.began.trainable_parameters:,} weights learn"
     limits = [f"{asked.minutes:g} min"] if asked.minutes else []
     if plan.steps:
         epochs = plan.steps / math.ceil(plan.train_rows / asked.batch_size)
         limits.append(f"{units.count(plan.steps, 'step')} ({epochs:.3g} epoch{'s' * (epochs != 1)})")
-    return [
+    settings = [
         ("Tuning", tuning),
         (
             "Device",
@@ -106,6 +104,10 @@ def _settings(job: TrainJob, history: History) -> list[tuple[str, str]]:
             f"{plan.train_rows:,} to train, {plan.val_rows:,} held out, up to {plan.max_length:,} tokens",
         ),
     ]
+    if began := history.began:
+        layout = "shared prompts are computed once" if began.packed else "rows are padded"
+        settings.append(("Work", f"{began.trainable_parameters:,} weights learn; {layout}"))
+    return settings
 
 
 def loss_curve(history: History) -> dict[str, Any]:

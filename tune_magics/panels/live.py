@@ -5,6 +5,7 @@ Updates are pushed from the cell's own thread, the only way that reaches the pag
 
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 from tune_magics.panels.display import Slot, display_mode
@@ -52,10 +53,7 @@ class Live:
             return
         self._updated = time.monotonic()
         if self._mode == "text":
-            share = "" if view.fraction is None else f" ({view.fraction:.0%})"
-            self._print_new(
-                [", ".join([view.activity + share, *(f"{k.lower()} {v}" for k, v in view.stats)])]
-            )
+            self._print_progress(view)
         elif self._mode == "html":
             present("job", self.verb, self._slot, **job_values(view))
         else:
@@ -71,12 +69,12 @@ class Live:
         """The view without the lines that a terminal has already had."""
         settings = [pair for pair in view.settings if ": ".join(pair) not in self._printed]
         notices = [notice for notice in view.notices if notice not in self._printed]
-        return JobView(**vars(view) | {"settings": settings, "notices": notices})
+        return replace(view, settings=settings, notices=notices)
 
     def _update_widget(self, view: JobView) -> None:
         from tune_magics.panels.widgets import JobWidget
 
-        state = {
+        state: dict[str, Any] = {
             "status_html": fragment("job_status.html", view=view),
             "details_html": fragment("job_details.html", view=view),
             "curve": view.curve,
@@ -92,6 +90,13 @@ class Live:
         if self._widget is not None:
             self._widget.close()
             self._widget = None
+
+    def _print_progress(self, view: JobView) -> None:
+        line = view.activity + ("" if view.fraction is None else f" ({view.fraction:.0%})")
+        stats = [
+            f"{label.lower()} {value}" for label, value in view.stats if view.activity.startswith("Step")
+        ]
+        self._print_new([", ".join([line, *stats])])
 
     def _print_new(self, lines: list[str]) -> None:
         for line in lines:

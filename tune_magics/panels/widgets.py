@@ -36,7 +36,7 @@ class JobWidget(PanelWidget):
 
 class RowsWidget(PanelWidget):
     _esm = _built("rows.js")
-    filters = traitlets.List().tag(sync=True)
+    filters = traitlets.List[tuple[str, str]]().tag(sync=True)
     page = traitlets.Dict().tag(sync=True)
 
 

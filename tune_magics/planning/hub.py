@@ -71,7 +71,7 @@ def _sample(path: Path, piece: int = 4096, pieces: int = 4096) -> bytes:
 def _silent_bar() -> type:
     from tqdm import tqdm
 
-    class SilentBar(tqdm):  # type: ignore[type-arg]
+    class SilentBar(tqdm):
         def __init__(self, *_: object, **__: object) -> None:
             super().__init__(disable=True)
 

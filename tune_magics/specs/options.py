@@ -200,6 +200,8 @@ class Sampling(Options, frozen=True):
 class ChatOptions(Sampling, TargetOptions, frozen=True):
     system: str | None = None
     """The system prompt. Default: the one from training."""
+    base: bool = False
+    """Talk to the run's base model instead, to see what training changed."""
     message: str | None = None
     """A message to answer. In %%tune chat it is the cell's body."""
     reset: bool = False

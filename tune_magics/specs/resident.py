@@ -21,6 +21,8 @@ class Load(Spec, frozen=True):
     """A GGUF file, or a run folder."""
     context: int | None
     gpu_layers: int
+    untrained: bool = False
+    """For a run: its base model, with the prompt format of the run."""
     address: tuple[str, int] | None = None
     """Where to serve. None: chat over the pipe."""
 

@@ -50,7 +50,7 @@ def _download(model: ModelRef, reporter: Reporter, weights: bool) -> Path:
     label = f"Downloading {model.name}"
     byte_bars: list[Any] = []
 
-    class ReportingBar(tqdm):  # type: ignore[type-arg]
+    class ReportingBar(tqdm):
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
             if options.get("unit") == "B":

@@ -6,7 +6,7 @@ from tune_magics.bundle import write_bundle
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.export import GgufFile
 from tune_magics.store.files import replacing
-from tune_magics.store.runs import ExportFolder
+from tune_magics.store.runs import ExportFolder, read_examples
 from tune_magics.worker.download import model_folder
 from tune_magics.worker.export.pipeline import export_ggufs, export_lora, export_merged
 from tune_magics.worker.export.trained import TrainedModel
@@ -17,6 +17,10 @@ def export(folder: ExportFolder, reporter: Reporter) -> None:
     provenance = run.provenance
     if run.status != "succeeded":
         reporter.notice(f"This run did not finish. These are its weights at step {job.step}.")
+    if any("tools" in example for _, _, example in read_examples(run.train_file)):
+        reporter.notice(
+            "Ollama cannot repeat the tool prompts of training. For tools, use %tune serve or llama.cpp."
+        )
     model = TrainedModel(
         base=model_folder(run.job.model, reporter, weights=provenance.settings["tuning"] != "full"),
         weights=run.weights,

@@ -133,16 +133,16 @@ def load_weights(
     return model
 
 
-def load_trained(run: RunFolder, reporter: Reporter) -> tuple[Any, Any]:
-    """The model and tokenizer as the run left them, ready to generate."""
+def load_trained(run: RunFolder, reporter: Reporter, untrained: bool = False) -> tuple[Any, Any]:
+    """The model and tokenizer as the run left them, or with `untrained` as it found them, ready to generate."""
     job, plan, device = run.job, run.history.plan, detect_device()
     assert plan is not None
-    folder = run.weights if plan.tuning == "full" else model_folder(job.model, reporter)
+    folder = run.weights if plan.tuning == "full" and not untrained else model_folder(job.model, reporter)
     reporter.phase("Loading the model")
     asked = plan.precision if device.name == plan.device.name else "auto"
     precision = choose_precision(asked, device, load_config(folder, job).model_type)
     model = load_weights(folder, device, plan.tuning, precision, job.trust_remote_code)
-    if plan.tuning != "full":
+    if plan.tuning != "full" and not untrained:
         model = PeftModel.from_pretrained(model, run.weights)
     tokenizer = load_tokenizer(run.weights, job)
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(run.chat_format.stop_tokens))

@@ -17,7 +17,7 @@ from tune_magics.worker.rendering import Renderer
 class RunEngine:
     def __init__(self, load: Load, reporter: Reporter) -> None:
         run = RunFolder(load.path)
-        self._model, tokenizer = load_trained(run, reporter)
+        self._model, tokenizer = load_trained(run, reporter, load.untrained)
         self._renderer = Renderer(tokenizer, run.chat_format)
         self.context = min(load.context or run.provenance.context_length, context_of(self._model.config))
 

@@ -74,7 +74,7 @@ def _write(path: Path, value: Spec) -> None:
 
 def _cases(rows: TrainingRows, held_out: bool) -> list[Case]:
     examples = rows.val_examples if held_out else rows.train_examples
-    cases = []
+    cases: list[Case] = []
     for item in random.Random(0).sample(examples, len(examples)):
         if len(cases) == REFERENCE_CASES:
             break

@@ -65,7 +65,7 @@ class SftTrainer(Trainer):
             metrics = {
                 "eval_loss": sum(self.compute_loss(self.model, {"pass": part}).item() for part in parts)
             }
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def log(self, logs: dict[str, float], *rest: Any, **options: Any) -> None:

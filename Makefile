@@ -1,0 +1,60 @@
+PYTHON ?= python3
+CACHE ?= $(HOME)/.cache/tune-magics
+BIN := .venv/bin
+NODE := labextension/node_modules/.package-lock.json
+
+# For development only. Users keep whatever torch their host has.
+TORCH ?= torch==2.13.0
+LLAMA := llama-cpp-python==0.3.38
+# Halves the compile time where there is no prebuilt wheel, and decodes as fast.
+LLAMA_CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
+
+.PHONY: demo lab setup test test-fast lint js docs test-tools
+
+demo: setup
+	$(BIN)/python notebooks/demo.py
+
+lab: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/quickstart.ipynb $(LAB_ARGS)
+
+setup: .venv/.ready
+
+# The compiled wheel is kept outside the checkout, so only the first set-up on a machine waits for it.
+.venv/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	ls "$(CACHE)"/wheels/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
+		CMAKE_ARGS="$(LLAMA_CMAKE_ARGS)" $(BIN)/pip wheel --no-deps --wheel-dir "$(CACHE)/wheels" $(LLAMA)
+	$(BIN)/pip install --quiet --find-links "$(CACHE)/wheels" $(LLAMA) --editable ".[llama,dev]"
+	touch $@
+
+$(NODE): labextension/package-lock.json
+	cd labextension && npm ci --no-audit --no-fund
+
+js: $(NODE)
+	cd labextension && npm run build
+
+docs: setup
+	$(BIN)/python docs/generate.py
+
+lint: setup $(NODE)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cd labextension && npm run check
+
+test-fast: setup
+	$(BIN)/pytest -m "not slow"
+
+test: lint test-tools
+	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(BIN)/pytest --durations=15
+	PATH="$(CURDIR)/$(BIN):$$PATH" TUNE_HOME="$$(mktemp -d)" $(BIN)/pytest --nbval-lax --nbval-current-env notebooks/*.ipynb
+
+# Chromium and Ollama. Where they cannot be installed, their tests skip and say so; in CI they fail.
+test-tools:
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		! command -v apt-get || [ "$$(id -u)" != 0 ] || \
+		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
+	command -v ollama || test -x "$(CACHE)/ollama/bin/ollama" || ! command -v micromamba || \
+		micromamba create --quiet --yes --prefix "$(CACHE)/ollama" --channel conda-forge "ollama=*=cpu*"

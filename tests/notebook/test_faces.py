@@ -1,0 +1,182 @@
+"""One set of options, as a Python function, a magic and a shell command."""
+
+import inspect
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from IPython.core.completer import provisionalcompleter
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import tune_magics as tune
+from tests.conftest import colour_rows, write_jsonl
+from tune_magics import cli, flags
+from tune_magics.api.verb import VERBS
+from tune_magics.magics.line import split_words
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", colour_rows())
+    main = sys.modules["__main__"]
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_cell("%load_ext tune_magics").raise_error()
+    yield shell
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main
+
+
+def result_of(shell, cell):
+    outcome = shell.run_cell(cell, store_history=True)
+    outcome.raise_error()
+    return outcome.result
+
+
+def test_loading_and_checking_leave_the_heavy_libraries_unimported(tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", colour_rows())
+    script = f"""
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.run_line_magic("load_ext", "tune_magics")
+assert not {{"anywidget", "matplotlib", "huggingface_hub"}} & set(sys.modules)
+assert shell.run_line_magic("tune", "check '{data}'").rows == 32
+assert not {{"torch", "transformers", "peft", "llama_cpp"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", VERBS)
+def test_every_option_is_on_every_face_with_its_help(name, shell, capsys):
+    result_of(shell, f"%tune {name} --help")
+    magic_help = capsys.readouterr().out
+    assert cli.main([name, "--help"]) == 0
+    shell_help = capsys.readouterr().out
+    function = getattr(tune, name)
+    fields = VERBS[name].options.model_fields
+    assert set(inspect.signature(function).parameters) == set(fields)
+    for option, field in fields.items():
+        assert field.description and field.description in function.__doc__
+        assert f"--{option.replace('_', '-')}" in magic_help
+    assert magic_help.splitlines()[1:] == shell_help.splitlines()[1:]
+
+
+def test_all_mistakes_are_reported_at_once_with_suggestions(shell):
+    with pytest.raises(tune.TuneError) as caught:
+        result_of(
+            shell, "%tune train rows.jsonl --rnak 8 --lr fast --tuning qlroa --learning_rate 1 --epochs"
+        )
+    assert caught.value.message.splitlines() == [
+        "5 options need a change:",
+        "  --epochs needs a value.",
+        "  --tuning should be 'auto', 'lora', 'qlora', 'dora' or 'full'; got 'qlroa'. Did you mean qlora?",
+        "  --lr should be a valid number; got 'fast'.",
+        "  --rnak is not an option. Did you mean --rank?",
+        "  --learning-rate is not an option. Did you mean --lr?",
+    ]
+    with pytest.raises(
+        tune.TuneError, match=r"(?s)rank should be greater.*max_step is not an option.*max_steps"
+    ):
+        tune.train("rows.jsonl", max_step=3, rank=0)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("%tune trian", "Did you mean train"),
+        ("%tune check", "The data is missing"),
+        ("%tune check my rows.jsonl", "Put quotes around"),
+        ("%tune check rows.jsonl --system it's", "never closed"),
+        ("%tune check rows.jsonl --system $absent", "no variable absent"),
+        ("%tune check rows.jsonl --columns text", "should look like prompt="),
+        ("%tune train rows.jsonl --rank 4 --rank 8", "given 2 times"),
+        ("%tune train rows.jsonl --val 20", "fraction below 1"),
+        ("%tune train rows.jsonl --lr nan", "finite"),
+        ("%tune train rows.jsonl --name ../up", "letters, digits"),
+        ("%tune export --quant q4", "should be 'f16'"),
+        ("%tune chat how are you", "body of a %%tune chat cell"),
+        ("%%tune train rows.jsonl --rank 4\nrank: 8", "on the line and in the body"),
+        ("%%tune train rows.jsonl\nrank: 8\nrank: 4", "twice"),
+        ("%%tune train rows.jsonl\nrank: 8\nsystem: a: b", "line 3 of the cell"),
+    ],
+)
+def test_a_mistake_fails_the_cell_in_a_few_lines(shell, capsys, cell, message):
+    error = shell.run_cell(cell).error_in_exec
+    shown = capsys.readouterr().out
+    assert isinstance(error, tune.TuneError)
+    assert message in shown and len(shown.strip().splitlines()) <= 3
+
+
+def test_prose_is_not_expanded_and_variables_are_taken_on_purpose(shell):
+    shell.user_ns |= {"frame": pd.DataFrame(colour_rows(5)), "name": "oops", "persona": "Be kind."}
+    for given, system in [
+        ('"Greet {name} for $name, at $5"', "Greet {name} for $name, at $5"),
+        ("$persona", "Be kind."),
+    ]:
+        report = result_of(shell, f"%tune check frame --system {given}  # a comment")
+        assert (report.rows, report.examples[0]["messages"][0]["content"]) == (5, system)
+
+
+def test_backslashes_and_hashes_stay_in_paths():
+    assert split_words(r"check C:\data\notes#2.csv 'a b' # why's that") == [
+        "check",
+        r"C:\data\notes#2.csv",
+        "a b",
+    ]
+
+
+def test_a_body_holds_options_or_rows(shell):
+    report = result_of(
+        shell, "%%tune check\ndata: rows.jsonl\nsystem: no\ncolumns: {prompt: completion, response: prompt}"
+    )
+    assert [turn["content"] for turn in report.examples[0]["messages"]] == ["no", "blue", "sky"]
+    assert result_of(shell, "%%tune check\nquestion,answer\nWhy?,Because.\nHow?,So.").rows == 2
+    assert result_of(shell, '%%tune check\n{"prompt": "Why?", "completion": "Because."}').rows == 1
+    assert result_of(shell, "%%tune check rows.jsonl\n ").rows == 32
+
+
+def test_a_result_is_shown_once_whether_or_not_it_is_assigned(shell, capsys):
+    for cell in ("%tune check rows.jsonl", "report = %tune check rows.jsonl", "report"):
+        result_of(shell, cell)
+        assert capsys.readouterr().out.count("32 usable rows") == 1
+
+
+def test_chat_cells_carry_on_one_conversation(shell, colour_home, capsys):
+    def ask(cell, cell_id):
+        shell.parent_header = {"metadata": {"cellId": cell_id}}
+        return [exchange.question for exchange in result_of(shell, cell)._exchanges]
+
+    assert ask("%%tune chat\nsky", "a") == ["sky"]
+    assert capsys.readouterr().out.startswith("blue\n")
+    assert ask("%%tune chat --max-tokens 4\nIs {it} $HOME?", "b") == ["sky", "Is {it} $HOME?"]
+    assert ask("%%tune chat --max-tokens 4\nsnow", "b") == ["sky", "snow"]
+    assert ask("%%tune chat --reset\ncoal", "c") == ["coal"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("%tune ex", ["export"]),
+        ("%%tune ch", ["chat", "check"]),
+        ("run = %tune train rows.jsonl --max", ["--max-length", "--max-steps"]),
+        ("%tune train rows.jsonl --tuning q", ["qlora"]),
+        ("%tune export --quant f16,q4", ["q4_k_m"]),
+        ("%tune check rows.js", ["rows.jsonl"]),
+    ],
+)
+def test_tab_completion(shell, typed, expected):
+    with provisionalcompleter():
+        found = {completion.text for completion in shell.Completer.completions(typed, len(typed))}
+    assert found - {"max"} == set(expected)  # IPython adds the builtin by itself.
+
+
+def test_the_shell_command_fails_with_a_message_and_no_traceback(tmp_path, capsys):
+    assert cli.main(["export"]) == 1
+    assert "Start one with tune-magics train" in capsys.readouterr().err
+    assert flags.parse("x", ["export", "--no-imatrix", "--quant=f16", "--quant", "q8_0"]).values == {
+        "imatrix": False,
+        "quant": "f16,q8_0",
+    }

@@ -1,0 +1,107 @@
+import pytest
+
+from tune_magics import TuneError
+from tune_magics.planning import defaults
+from tune_magics.planning.host import current_host, host_notices
+from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.plan import Device, ModelShape
+
+T4 = Device(kind="cuda", name="Tesla T4", memory_bytes=15 * 10**9, native_bf16=False)
+A100 = Device(kind="cuda", name="A100", memory_bytes=40 * 10**9, native_bf16=True)
+LAPTOP = Device(kind="cpu", name="CPU", memory_bytes=8 * 10**9, native_bf16=False)
+MAC = Device(kind="mps", name="Apple GPU", memory_bytes=11 * 10**9, native_bf16=False)
+QWEN = {"model_type": "qwen3", "vocabulary": 151936, "context": 40960}
+QWEN_1_7B = ModelShape(parameters=1_720_000_000, layers=28, hidden=2048, intermediate=6144, **QWEN)
+QWEN_8B = ModelShape(parameters=8_190_000_000, layers=36, hidden=4096, intermediate=12288, **QWEN)
+
+
+def plan(device, shape, longest=200, **settings):
+    return defaults.plan_training(
+        Hyperparameters(**settings),
+        device,
+        shape,
+        train_rows=1000,
+        val_rows=50,
+        max_length=4096,
+        longest=longest,
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "model_type", "precision"),
+    [
+        (T4, "llama", "fp16"),
+        (T4, "gemma3_text", "fp32"),
+        (A100, "gemma3_text", "bf16"),
+        (LAPTOP, "llama", "fp32"),
+        (LAPTOP.model_copy(update={"native_bf16": True}), "llama", "bf16"),
+        (MAC, "llama", "fp32"),
+    ],
+)
+def test_precision_suits_the_device_and_the_family(device, model_type, precision):
+    assert defaults.choose_precision("auto", device, model_type) == precision
+
+
+@pytest.mark.parametrize(("asked", "device"), [("bf16", T4), ("fp16", LAPTOP)])
+def test_a_precision_that_the_device_lacks_is_refused(asked, device):
+    with pytest.raises(TuneError, match="--precision"):
+        defaults.choose_precision(asked, device, "llama")
+
+
+def test_qlora_is_chosen_only_where_the_model_crowds_the_gpu():
+    assert [plan(T4, QWEN_1_7B).tuning, plan(T4, QWEN_8B).tuning, plan(A100, QWEN_8B).tuning] == [
+        "lora",
+        "qlora",
+        "lora",
+    ]
+
+
+def test_activations_are_checkpointed_only_when_a_row_needs_it():
+    short, long = plan(T4, QWEN_1_7B), plan(T4, QWEN_1_7B, longest=4096)
+    assert (short.checkpointing, long.checkpointing) == (False, True)
+    assert 1000 < short.token_budget < 4096 == long.token_budget
+
+
+def test_the_learning_rate_falls_with_width():
+    assert [defaults.choose_lr("lora", hidden) for hidden in (576, 2048, 4096)] == [1e-3, 4e-4, 2e-4]
+    assert defaults.choose_lr("full", 4096) == 2e-5
+    assert plan(T4, QWEN_8B, lr=3e-3).lr == 3e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "steps"),
+    [
+        ({}, 10_000, 625),
+        ({}, 800, 100),
+        ({}, 32, 10),
+        ({"epochs": 0.5}, 320, 10),
+        ({"max_steps": 500}, 32, 500),
+        ({"epochs": 1, "max_steps": 500}, 32, 2),
+        ({"minutes": 3}, 32, None),
+    ],
+)
+def test_steps(settings, rows, steps):
+    assert defaults.choose_steps(Hyperparameters(**settings), rows) == steps
+
+
+def test_max_length_covers_every_row_but_not_a_freak():
+    assert defaults.suggested_max_length([40] * 999 + [900], 8192) == 960
+    assert defaults.suggested_max_length([40] * 999 + [90_000], 8192) == 1024
+    assert defaults.suggested_max_length([9000] * 10, 8192) == 8192
+
+
+def test_kaggle_is_not_taken_for_colab(monkeypatch):
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
+    assert current_host() == "colab"
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert current_host() == "kaggle"
+
+
+def test_colab_users_hear_of_a_missing_gpu_and_a_vanishing_disk():
+    no_gpu, disk = host_notices("colab", "cpu", "/content/tune-runs")
+    assert "T4" in no_gpu and "erases" in disk
+    assert (
+        host_notices("colab", "cuda", "/content/drive/MyDrive/runs")
+        == host_notices("local", "cpu", "/x")
+        == []
+    )
