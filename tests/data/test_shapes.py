@@ -60,6 +60,9 @@ TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "
         ),
         ({"messages": TURNS, "kto_tag": False}, BAD),
         ({"question": "Hi", "answer": "Yo", "Rating": "Thumbs down"}, BAD),
+        ({"question": "Hi", "answer": "Yo", "is_wrong": True}, BAD),
+        ({"question": "Hi", "answer": "Yo", "status": "Bad"}, BAD),
+        ({"question": "Hi", "answers": {"text": ["Yo", "yo"], "answer_start": [0, 4]}}, HI),
         ({"prompt": "Hi", "ground_truth": "Yo"}, REFERENCE),
         ({"prompt": "Hi"}, {"prompt": [user("Hi")]}),
     ],
@@ -109,6 +112,7 @@ def test_a_scale_is_no_verdict_but_is_pointed_out():
         ({"text": "Hi", "mood of writer": "Yo"}, HI),
         ({"question": "Hi", "answer": "Yo", "response": "No"}, HI),
         ({"text": "Hi", "intent": "Yo", "sentiment": "No"}, HI),
+        ({"source": "Hi", "target": "Yo"}, HI),
         ({"prompt": "Hi", "sql": "Yo"}, HI),
         ({"prompt": "Hi", "completion": "Yo", "label": 4}, HI),
         ({"id": 1, "en": "Hi", "fr": "Yo"}, HI),
@@ -121,6 +125,11 @@ def test_two_readings_print_a_columns_line_that_works(row, first_reading):
     _, value = shlex.split(refusal.value.fix.splitlines()[1])
     columns = dict(pair.split("=") for pair in value.split(","))
     assert read_checked([row], columns=columns).examples == [first_reading]
+
+
+def test_class_numbers_under_any_name_are_not_dropped(read):
+    with pytest.raises(TuneError, match="--columns prompt=text,response=stars"):
+        read("text,stars\nFine.,5\nAwful.,1\n")
 
 
 def test_two_columns_of_one_name_are_not_merged(read):

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping
 
-from tune_magics.data.names import ROLES, is_bookkeeping, role_of
+from tune_magics.data.names import ROLES, fold, is_bookkeeping, role_of
 from tune_magics.data.profile import Profile
 from tune_magics.data.recognition import Ambiguous, Layout, find_column, recognise
 from tune_magics.data.rows import did_you_mean, listed
@@ -65,7 +65,7 @@ def choose_layouts(
 
 
 def _ask_for_columns(doubt: Ambiguous, profile: Profile) -> TuneError:
-    names = [name for name in profile.columns if not is_bookkeeping(name)]
+    names = [name for name in profile.columns if not is_bookkeeping(name) or fold(name) in ("source", "src")]
     names = names or list(profile.columns)
     readings = doubt.readings
     unnamed = any(len(name.split()) > 3 or name.endswith((".", "?", "!")) or "," in name for name in names)

@@ -45,7 +45,12 @@ NAMES_BY_ROLE = {
 ROLES = tuple(NAMES_BY_ROLE)
 _ROLE_BY_NAME = {name: role for role, names in NAMES_BY_ROLE.items() for name in names}
 
-VERDICT_NAMES = _names(
+FAULT_NAMES = _names(
+    "bad is_bad wrong is_wrong incorrect is_incorrect flagged is_flagged thumbs_down disliked"
+)
+"""Columns in which true marks a bad answer."""
+
+VERDICT_NAMES = FAULT_NAMES | _names(
     "label labels kto_tag good is_good correct is_correct desirable is_desirable helpful approved accepted "
     "thumbs thumbs_up feedback rating score vote verdict quality liked reward"
 )
@@ -58,7 +63,7 @@ _BOOKKEEPING = _names(
 
 _GOOD = _names("true 1 +1 1.0 yes y good up thumbs_up 👍 positive desirable correct chosen accepted like")
 _BAD = _names(
-    "false 0 -1 0.0 -1.0 no n bad down thumbs_down 👎 negative undesirable incorrect wrong rejected dislike"
+    "false 0 -1 0.0 -1.0 no n bad poor down thumbs_down 👎 negative undesirable incorrect wrong rejected dislike"
 )
 _VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 

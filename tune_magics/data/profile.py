@@ -50,6 +50,21 @@ class Column:
         return self.short_values.total() == self.filled and 2 <= len(self.short_values) <= 0.7 * self.filled
 
     @cached_property
+    def may_be_labels(self) -> bool:
+        """Also in a file that is too small for its class numbers to recur."""
+        are_digits = self.short_values.total() == self.filled and all(
+            len(value) == 1 for value in self.short_values
+        )
+        return self.is_closed_set or (are_digits and len(self.short_values) > 1)
+
+    @cached_property
+    def says_bad(self) -> bool:
+        """A few different words, of which one condemns whatever the column is called."""
+        words = {value.strip().casefold() for value in self.short_values}
+        is_few = self.short_values.total() == self.filled and len(words) <= 5
+        return is_few and not words.isdisjoint(("bad", "poor", "wrong", "incorrect"))
+
+    @cached_property
     def verdicts(self) -> int:
         """How many cells say good or bad."""
         return sum(count for value, count in self.short_values.items() if verdict(value) is not None)

@@ -85,8 +85,7 @@ class _Reading:
             layout = layouts[tuple(cells)]
             flaws = [flaw] if flaw else []
             try:
-                values = {role: cells.get(name) for role, name in layout.columns.items()}
-                example = make_example(layout.kind, values, system, flaws)
+                example = make_example(layout.kind, layout.values(cells), system, flaws)
                 inspection.add(example, place, flaws)
             except BrokenRow as broken:
                 self._skip(_with_missing_keys(broken.flaw, layout, cells), place)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from tune_magics.data.names import VERDICT_NAMES, fold, is_bookkeeping, role_of
+from tune_magics.data.names import FAULT_NAMES, VERDICT_NAMES, fold, is_bookkeeping, role_of, verdict
 from tune_magics.data.profile import Profile
+from tune_magics.data.rows import Cells
 from tune_magics.data.sensitive import printable, quote
 from tune_magics.specs.data import ExampleKind
 
@@ -26,6 +28,14 @@ class Layout:
     """The column of each role."""
     has_labels: bool = False
     """The answers come from a column of class labels."""
+
+    def values(self, cells: Cells) -> dict[str, Any]:
+        """A row's cells by role."""
+        values = {role: cells.get(name) for role, name in self.columns.items()}
+        if "label" in values and fold(self.columns["label"]) in FAULT_NAMES:
+            is_bad = verdict(values["label"])
+            values["label"] = values["label"] if is_bad is None else not is_bad
+        return values
 
     @property
     def shape(self) -> str:
@@ -155,7 +165,7 @@ class _Recognition:
         if not self._has("text"):
             raise Ambiguous("It is not clear which column is the prompt and which the answer.")
         columns = self._columns
-        rivals = [key for key in self._unknown if columns[key].is_closed_set or columns[key].form == "text"]
+        rivals = [key for key in self._unknown if columns[key].may_be_labels or columns[key].form == "text"]
         if rivals := rivals + self._found.get("input", []):
             text = self._found["text"][0]
             reason = f"The column {quote(rivals[0])} may hold the answer to each text."
@@ -194,13 +204,16 @@ class _Recognition:
         return role_of(name) == "label"
 
     def _verdict_columns(self) -> list[str]:
-        candidates = {key: self._columns[key] for key in self._free if fold(key) in VERDICT_NAMES}
+        outspoken = [key for key in self._unknown if self._columns[key].says_bad]
+        candidates = {
+            key: self._columns[key] for key in self._free if fold(key) in VERDICT_NAMES or key in outspoken
+        }
         if verdicts := [
             key for key, column in candidates.items() if column.holds_verdicts(slips=fold(key) == "label")
         ]:
             return verdicts
         for key, column in candidates.items():
-            if fold(key) == "label" and (column.verdicts or column.scores):
+            if column.says_bad or (fold(key) == "label" and (column.verdicts or column.scores)):
                 roles = filter(self._has, ("messages", "prompt", "response"))
                 reading = {role: self._found[role][0] for role in roles}
                 reason = f"The column {quote(key)} may mark answers as good or bad, but holds other values."

@@ -65,6 +65,9 @@ def sft_example(example: Example) -> Example | None:
 def _turns_of(value: Any, role: str) -> list[Message]:
     """A cell as turns: its own, if it holds some, or else one turn with its text."""
     inner = unpacked(value)
+    if isinstance(inner, dict) and inner.keys() == {"text", "answer_start"}:  # SQuAD lists equal answers.
+        spans = inner["text"]
+        return [{"role": role, "content": as_text(spans[0] if spans and isinstance(spans, list) else spans)}]
     if isinstance(inner, dict):
         wraps_turns = any(role_of(key) == "messages" and holds_turns(part) for key, part in inner.items())
         is_structured = wraps_turns or (is_turn(inner) and not isinstance(value, str))

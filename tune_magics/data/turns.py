@@ -33,7 +33,7 @@ def is_blank(value: Any) -> bool:
     """Only null, NaN and white space are missing. Zero, false and the word "None" are values."""
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or value != value or value == []
+    return value is None or value != value or value in ([], {})
 
 
 def as_text(value: Any) -> str:
