@@ -50,6 +50,7 @@ def load(folder):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", TUNINGS)
 def test_gguf_and_safetensors_equal_the_live_model(tuning, tmp_path, notes):
     trained, model = train_tiny(tmp_path, **TUNINGS[tuning])
@@ -100,6 +101,7 @@ def test_a_sharded_16_bit_base_is_read_exactly(dtype, tmp_path, notes):
         assert (written[name] == wanted.to(dtype)).float().mean() > 0.999, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama3", "qwen3", "gemma3", "phi3", "granite4"])
 def test_gguf_lora_on_the_base_gguf_equals_the_live_model(family, tmp_path, notes):
     trained, model = train_family(tmp_path, family, lora={"use_rslora": True})

@@ -149,6 +149,7 @@ def taught(folder, tokenizer, terminator, pairs):
     return finish(folder, model, tokenizer, folder / "base", terminator=terminator, cases=cases), cases
 
 
+@pytest.mark.slow
 def test_chat_gets_the_trained_prompt_and_stops_at_a_terminator_that_is_not_eos(tmp_path, notes):
     tokenizer = tiny_tokenizer(None, extra_special=["<done>"])
     tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
@@ -251,6 +252,7 @@ print({"torch", "transformers"} & sys.modules.keys())
 """
 
 
+@pytest.mark.slow
 def test_three_types_need_neither_llama_cpp_nor_torch(all_types, tmp_path):
     trained, verified, _ = all_types
     result = subprocess.run(

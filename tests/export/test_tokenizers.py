@@ -151,6 +151,7 @@ def assert_same_tokens(path, tokenizer, lead=""):
         settings(derandomize=True, deadline=None, max_examples=60, database=None)(given(MIXED_TEXT)(same))()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", BYTE_LEVEL)
 def test_byte_level_tokenizers(rule, tmp_path, notes):
     tokenizer = byte_level(**BYTE_LEVEL[rule])
@@ -162,6 +163,7 @@ def test_byte_level_tokenizers(rule, tmp_path, notes):
         assert llama.detokenize(tokenizer.encode("<think> é<|im_end|>")).decode() == "<think> é"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "style", ["llama2", "mistral", "mistral-legacy", "zephyr", "zephyr-legacy", "gemma", "phi3"]
 )

@@ -71,7 +71,7 @@ def _read(path: Path, recording: Recording) -> Blueprint:
     metadata = {
         key: gguf.GGUFValue(field.contents(), field.types[0], field.types[-1] if field.types[1:] else None)
         for key, field in reader.fields.items()
-        if not key.startswith(dropped)
+        if not key.startswith(dropped) and field.data  # An empty array cannot be written.
     }
     tensors = []
     for tensor in reader.tensors:
