@@ -105,3 +105,12 @@ def test_colab_users_hear_of_a_missing_gpu_and_a_vanishing_disk():
         == host_notices("local", "cpu", "/x")
         == []
     )
+
+
+def test_a_model_that_cannot_fit_is_refused_with_what_would():
+    with pytest.raises(TuneError, match=r"(?s)at least 27.5 GB with --tuning full.*Use --tuning lora"):
+        plan(T4, QWEN_1_7B, tuning="full")
+    with pytest.raises(TuneError, match="Use --tuning qlora"):
+        plan(T4, QWEN_8B, tuning="lora")
+    with pytest.raises(TuneError, match="Choose a smaller model"):
+        plan(LAPTOP, QWEN_8B)

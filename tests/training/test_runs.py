@@ -131,8 +131,15 @@ def test_a_model_that_cannot_be_packed_or_exported_says_so_and_trains(tmp_path, 
     base = save_tiny(tmp_path / "base", "lfm2", layer_types=["conv", "full_attention"])
     run = tune.train(colour_rows(), model=base, max_steps=10, lr=1e-2)
     said = "".join(capsys.readouterr())
-    assert "padded rows" in said and "not exported" in said
+    assert "padded rows" in said and "cannot export a model with the lfm2 architecture" in said
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+    with pytest.raises(tune.TuneError, match="--quant none --merged"):
+        tune.export(run)
+    merged = AutoModelForCausalLM.from_pretrained(
+        tune.export(run, "none", merged=True).path / "merged", dtype="float32"
+    )
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(merged(ids).logits, run.load()[0](ids).logits.float(), atol=0.1, rtol=0)
 
 
 @slow

@@ -87,9 +87,11 @@ class DataReport(Displayed):
         return self._data.examples
 
     @functools.cached_property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> Sequence[Problem]:
         """Every problem in line order, each with `.line`, `.severity` and `.message`."""
-        found = [*self._data.problems, *(self._tokenised.report.problems if self._tokenised else [])]
+        if self._tokenised is None:
+            return self._data.problems
+        found = [*self._data.problems, *self._tokenised.report.problems]
         return sorted(found, key=lambda problem: (problem.file or "", problem.line or 0))
 
     def __repr__(self) -> str:
@@ -103,11 +105,13 @@ class DataReport(Displayed):
     def _row(self, index: int) -> RowView:
         line, file = self._data.locate(index)
         views = self._tokenised.views(index) if self._tokenised else None
+        of_tokens = self._tokenised.report.problems if self._tokenised else []
         return RowView(
             place=f"{file}, line {line:,}" if file else f"Line {line:,}",
             parts=parts_of(self.examples[index], mask),
             sequences=views and [masked_tokens(view, mask) for view in views],
-            problems=[problem for problem in self.problems if problem.line == line and problem.file == file],
+            problems=self._data.problems_of(index)
+            + [p for p in of_tokens if (p.line, p.file) == (line, file)],
         )
 
     def _show(self) -> None:

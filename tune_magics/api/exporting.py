@@ -41,8 +41,8 @@ class Export(Displayed):
 
     @property
     def path(self) -> Path:
-        """The GGUF. The rest of the export is in the same folder."""
-        return self._bundle / self.files[0].name
+        """The GGUF, with the rest of the export beside it. With `quant="none"`, the export's folder."""
+        return self._bundle / self.files[0].name if self.files else self._bundle
 
     @property
     def modelfile(self) -> Path:
@@ -51,11 +51,12 @@ class Export(Displayed):
     @property
     def verification(self) -> Verification | None:
         """How the GGUF compares with the trained model. None without llama-cpp-python."""
-        return self.files[0].verification
+        return self.files[0].verification if self.files else None
 
     def llama(self, **settings: Any) -> Any:
         """The GGUF as a `llama_cpp.Llama` in this process. `settings` go to its constructor."""
         require_llama("Loading a GGUF")
+        self._require_gguf()
         from tune_magics.api.in_kernel import load_llama
 
         context = self._folder.run.provenance.context_length
@@ -63,6 +64,11 @@ class Export(Displayed):
 
     def __repr__(self) -> str:
         return f"<Export {self.path}>"
+
+    def _require_gguf(self) -> GgufFile:
+        if not self.files:
+            raise TuneError("This export has no GGUF.", "Export again without --quant none.")
+        return self.files[0]
 
     def _values(self) -> dict[str, Any]:
         reused = ["These files were already made. --fresh makes them again."] * self.cached
@@ -90,14 +96,19 @@ def export(options: ExportOptions) -> Export:
 
 
 def _find_or_create(run: RunFolder, options: ExportOptions) -> ExportFolder:
-    if not run.reference.is_dir():
+    quants = tuple(quant for quant in options.quant if quant != "none")
+    if not (quants or options.merged or options.lora):
+        raise TuneError("With --quant none there is nothing to export.", "Add --merged or --lora.")
+    if quants and not run.reference.is_dir():
         raise TuneError(
-            f"Run {run.id} ended before it had recorded the answers that an export is checked against.",
-            "Run its train command again to finish it.",
+            f"Run {run.id} has not recorded the answers that an export is checked against.",
+            f"The cause is in {run.log_file}"
+            if run.status == "succeeded"
+            else "Run its train command again to finish it.",
         )
     job = ExportJob(
         step=run.provenance.steps,
-        quants=options.quant,
+        quants=quants,
         imatrix=options.imatrix,
         merged=options.merged,
         lora=options.lora,

@@ -15,6 +15,8 @@ from tune_magics.panels.markup import present
 from tune_magics.specs.events import Status
 from tune_magics.store.runs import RunFolder, all_runs, find_run, home
 
+REUSED = "This run had already finished, so nothing was trained. --fresh trains it again."
+
 
 class Run(Displayed):
     """A training run. It holds no state of its own, so it is always up to date."""
@@ -76,32 +78,29 @@ class Run(Displayed):
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.status}>"
 
-    def _view(self, *remarks: str) -> JobView:
-        view = train_view(
-            self.id, self._job, self._folder.history, self.status, self._folder.stop_file.exists()
-        )
+    def _view(self, *remarks: str, following: bool = False) -> JobView:
+        view = train_view(self.id, self._job, self._folder.history, self.status)
+        if following and view.status == "running":
+            stopping = self._folder.stop_file.exists()
+            view = replace(view, hint="Saving and stopping." if stopping else "Interrupt to save and stop.")
         return replace(view, notices=[*remarks, *view.notices])
 
     def _show(self) -> None:
-        reused = [
-            "This run had already finished, so nothing was trained. --fresh trains it again."
-        ] * self.cached
-        present("job", "train", **job_values(self._view(*reused)))
+        present("job", "train", **job_values(self._view(REUSED) if self.cached else self._view()))
 
     def _follow(self, start: Callable[[], None], timeout: float | None, *remarks: str) -> None:
         with Live("train", self.id) as live:
 
             def draw() -> None:
-                live.update(self._view(*remarks))
+                live.update(self._view(*remarks, following=True))
 
             def start_and_follow() -> None:
                 start()
                 follow(self._folder, draw, timeout)
 
             interrupted = wait_or_stop(self._folder, start_and_follow, draw)
-            if (
-                self._folder.history.plan or self.status != "failed"
-            ):  # An early failure is told by its error alone.
+            # An early failure is told by its error alone.
+            if self._folder.history.plan or self.status != "failed":
                 live.finish("job", **job_values(live.unprinted(self._view())))
                 mark_shown(self)
         if self.status == "failed":

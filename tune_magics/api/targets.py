@@ -72,7 +72,7 @@ def _run_target(run: RunFolder, options: TargetOptions, untrained: bool = False)
 def _gguf_target(target: Export | str | Path, options: TargetOptions) -> Target:
     context = options.context
     if isinstance(target, Export):
-        path, label = target.path, f"{target.files[0].quant} GGUF of {target._folder.run.id}"
+        path, label = target.path, f"{target._require_gguf().quant} GGUF of {target._folder.run.id}"
         context = context or target._folder.run.provenance.context_length
     else:
         path = Path(target).expanduser().absolute()

@@ -24,7 +24,7 @@ from tune_magics.specs.jobs import TrainJob
 from tune_magics.specs.model import ModelRef
 from tune_magics.specs.options import Hyperparameters, TrainOptions
 from tune_magics.store.files import replacing
-from tune_magics.store.runs import RunFolder, cache_key, folder_for, home, write_examples
+from tune_magics.store.runs import RunFolder, cache_key, create_home, folder_for, home, write_examples
 
 # Raise this when the same options and data would train another model, so that old runs are not reused.
 TRAINING_VERSION = 1
@@ -89,7 +89,7 @@ def _find_or_create(
         [job.settings.model_dump(exclude_defaults=True), options.max_length],
     )
     with writing_to(home()):
-        home().mkdir(parents=True, exist_ok=True)
+        create_home()
         with FileLock(home() / ".create.lock"):
             folder = folder_for(RunFolder, home(), f"{job.name}-{key}", options.fresh)
             if not folder.path.exists():

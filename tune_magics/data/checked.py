@@ -23,7 +23,7 @@ from tune_magics.specs.data import DataSummary, Problem
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CheckedData:
-    """Other packages use `summary`, `digest`, `examples`, `problems`, `locate` and `flagged`."""
+    """Other packages use `summary`, `digest`, and the properties and methods."""
 
     summary: DataSummary
     digest: str
@@ -51,6 +51,9 @@ class CheckedData:
     def locate(self, index: int) -> tuple[int, str | None]:
         """The line of an example, and its file when there are several."""
         return self.log.locate(self.places[index])
+
+    def problems_of(self, index: int) -> list[Problem]:
+        return self.log.problems_at(self.places[index])
 
     def flagged(self, code: str) -> Sequence[int]:
         """The indices of the examples that have this finding."""

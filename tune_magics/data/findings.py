@@ -166,6 +166,10 @@ class ProblemLog:
         problems = LazyList(len(order), lambda index: self._problem(order[index]))
         return list(problems) if len(problems) <= _MOST_IN_MEMORY else problems
 
+    def problems_at(self, place: int) -> list[Problem]:
+        entries = (entry for entries in self._entries.values() for entry in entries)
+        return [self._problem(entry) for entry in entries if self._places[entry] == place]
+
     def findings(self) -> tuple[Finding, ...]:
         """The gravest first."""
         return tuple(

@@ -41,6 +41,10 @@ class CheckView:
     def facts(self) -> list[tuple[str, str]]:
         columns = ", ".join(f"{role}={column}" for role, column in self.summary.columns.items())
         facts = [("Read as", self.summary.shape + (f" ({columns})" if columns else ""))]
+        if self.summary.kind == "feedback":
+            facts.append(
+                ("Answers", ", ".join(f"{rows:,} {verdict}" for verdict, rows in self.summary.labels.items()))
+            )
         if tokens := self.tokens:
             limit = f"--max-length {tokens.suggested_max_length} is suggested"
             if tokens.max_length != tokens.suggested_max_length:

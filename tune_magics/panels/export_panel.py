@@ -8,8 +8,8 @@ from tune_magics import units
 from tune_magics.panels.display import display_mode
 from tune_magics.panels.plots import size_quality_plot
 from tune_magics.planning.host import current_host
-from tune_magics.planning.llama import install_advice
-from tune_magics.specs.export import GgufFile, Provenance, recommend
+from tune_magics.planning.llama import has_llama, install_advice
+from tune_magics.specs.export import GgufFile, Provenance, Verification, recommend
 
 GETTING_IT_OUT = {
     "colab": "Colab erases this disk. Keep the files by mounting Drive and adding --out /content/drive/MyDrive/my-model, "
@@ -22,18 +22,14 @@ def export_values(
     folder: Path, files: Sequence[GgufFile], provenance: Provenance, notices: list[str]
 ) -> dict[str, Any]:
     """What the `export` template needs."""
-    check = files[0].verification
+    check = files[0].verification if files else None
     compared = check is not None and len(files) > 1
-    if check:
-        rows = "held-out row" if check.held_out else "training row"
-        checked = f"In llama.cpp against the trained model, on {units.count(check.rows, rows)}. Prompt tokens are equal."
-    else:
-        checked = f"No, because llama-cpp-python is not installed. {install_advice()}"
-    facts = [
-        ("Verified", checked),
-        ("Folder", str(folder)),
-        ("Ollama", "In that folder, run: sh install.sh (on Windows, install.ps1)"),
-    ]
+    facts = [("Folder", str(folder))]
+    facts += [("Merged model", path.name) for path in folder.glob("merged")]
+    facts += [("GGUF LoRA", path.name) for path in folder.glob("*-lora.gguf")]
+    if files:
+        facts.append(("Verified", _how_verified(check)))
+        facts.append(("Ollama", "In the folder, run: sh install.sh (on Windows, install.ps1)"))
     advice = GETTING_IT_OUT.get(current_host())
     if advice and not folder.is_relative_to("/content/drive"):
         facts.append(("Keep it", advice))
@@ -41,9 +37,22 @@ def export_values(
         "run_id": provenance.run_id,
         "base_model": provenance.base_model,
         "files": files,
-        "recommended": recommend(files) if compared else None,
+        "check": check,
+        "recommended": (recommend(files) or min(files, key=_divergence)) if compared else None,
         "plot": size_quality_plot(files) if compared and display_mode() != "text" else None,
         "notices": notices,
         "facts": facts,
-        "hint": "Next: %tune chat, or %tune serve.",
+        "hint": "Next: %tune chat, or %tune serve." if files else "",
     }
+
+
+def _divergence(file: GgufFile) -> float:
+    return file.verification.kl_divergence if file.verification else float("inf")
+
+
+def _how_verified(check: Verification | None) -> str:
+    if check is None:
+        return "No." if has_llama() else f"No, because llama-cpp-python is not installed. {install_advice()}"
+    rows = units.count(check.rows, "held-out row" if check.held_out else "training row")
+    tokens = "the same" if check.prompt_ids_match else "not all the same"
+    return f"In llama.cpp against the trained model, on {rows}. The prompts' tokens are {tokens}."

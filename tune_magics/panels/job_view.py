@@ -38,7 +38,7 @@ def phase_fields(phase: Phase | None) -> dict[str, Any]:
     }
 
 
-def train_view(run_id: str, job: TrainJob, history: History, status: Status, stopping: bool) -> JobView:
+def train_view(run_id: str, job: TrainJob, history: History, status: Status) -> JobView:
     fields = phase_fields(history.phase)
     last = history.steps[-1] if history.steps else None
     if last and (status != "running" or fields.get("activity") == "Training"):
@@ -47,7 +47,7 @@ def train_view(run_id: str, job: TrainJob, history: History, status: Status, sto
     elif status != "running":
         fields = {"activity": "No step was taken", "fraction": 0.0}
     hints = {
-        "running": "Saving and stopping." if stopping else "Interrupt to save and stop.",
+        "running": "It trains in the background. run.wait() follows it, and %tune stop saves and stops it.",
         "succeeded": "Next: %tune export, or %tune chat.",
     }
     return JobView(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tune_magics import units
 from tune_magics.errors import TuneError
 from tune_magics.specs.options import Hyperparameters, Precision, Tuning
 from tune_magics.specs.plan import Device, ModelShape, TrainPlan
@@ -73,8 +74,9 @@ def plan_training(
     crowded = device.kind == "cuda" and shape.parameters * width > 0.6 * device.memory_bytes
     tuning: Tuning = ("qlora" if crowded else "lora") if settings.tuning == "auto" else settings.tuning
 
-    bytes_per_parameter = {"full": 16, "qlora": 0.8}.get(tuning, width)
-    spare = 0.7 * (device.memory_bytes - shape.parameters * bytes_per_parameter)
+    _require_room(tuning, width, shape, device)
+    # A rough count of what a token takes. If it is too hopeful, training lowers the budget and goes on.
+    spare = 0.7 * (device.memory_bytes - _weight_bytes(tuning, width, shape))
     layer_bytes = (20 * shape.hidden + 5 * shape.intermediate) * width
     logit_bytes = 12 * shape.vocabulary
     checkpointing = longest * (shape.layers * layer_bytes + logit_bytes) > spare
@@ -93,4 +95,28 @@ def plan_training(
         checkpointing=checkpointing,
         train_rows=train_rows,
         val_rows=val_rows,
+    )
+
+
+def _weight_bytes(tuning: str, width: int, shape: ModelShape) -> float:
+    """Full fine-tuning keeps fp32 weights, gradients and two Adam moments. QLoRA leaves the embeddings whole."""
+    if tuning == "qlora":
+        return 0.55 * shape.parameters + 2 * shape.vocabulary * shape.hidden * width
+    return shape.parameters * (16 if tuning == "full" else width)
+
+
+def _require_room(tuning: Tuning, width: int, shape: ModelShape, device: Device) -> None:
+    needed = _weight_bytes(tuning, width, shape)
+    if needed <= device.memory_bytes:
+        return
+    fitting = (
+        other for other in ("lora", "qlora") if _weight_bytes(other, width, shape) < 0.8 * device.memory_bytes
+    )
+    raise TuneError(
+        f"This model needs at least {units.size(needed)} with --tuning {tuning}, "
+        f"and the {device.name} has {units.size(device.memory_bytes)} free.",
+        next(
+            (f"Use --tuning {other}, or choose a smaller model." for other in fitting),
+            "Choose a smaller model.",
+        ),
     )

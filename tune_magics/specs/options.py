@@ -151,10 +151,10 @@ class RunOptions(Options, frozen=True):
 
 
 class ExportOptions(RunOptions, frozen=True):
-    quant: Annotated[tuple[Quant, ...], BeforeValidator(_lower_case_list)] = Field(
+    quant: Annotated[tuple[Literal[Quant, "none"], ...], BeforeValidator(_lower_case_list)] = Field(
         default=("q4_k_m",), kw_only=False, min_length=1
     )
-    """The GGUF types to write, separated by commas."""
+    """The GGUF types to write, separated by commas; none for only --merged or --lora."""
     imatrix: bool = True
     """Below 6 bits, guide quantization with an importance matrix from the training data."""
     merged: bool = False

@@ -26,6 +26,12 @@ def home() -> Path:
     return Path(os.environ.get("TUNE_HOME") or "tune-runs").expanduser().absolute()
 
 
+def create_home() -> None:
+    if not home().exists():
+        home().mkdir(parents=True, exist_ok=True)
+        (home() / ".gitignore").write_text("*\n")  # Runs hold weights and a copy of the data.
+
+
 def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
@@ -79,9 +85,9 @@ class RunFolder(JobFolder):
         return self.history.saved_step is not None and self.weights.is_dir()
 
     def latest_export(self) -> "ExportFolder | None":
-        """The latest finished export of the weights as they are now."""
+        """The latest finished GGUF export of the weights as they are now."""
         for export in _latest_first(ExportFolder, self.exports):
-            if export.is_complete and export.job.step == self.history.saved_step:
+            if export.is_complete and export.job.quants and export.job.step == self.history.saved_step:
                 return export
         return None
 
@@ -98,7 +104,7 @@ class ExportFolder(JobFolder):
 
     @property
     def is_complete(self) -> bool:
-        if self.status != "succeeded" or not self.result_file.exists():
+        if self.status != "succeeded" or not self.result_file.exists() or not self.bundle.is_dir():
             return False
         return all(
             (self.bundle / file["name"]).exists() for file in json.loads(self.result_file.read_bytes())

@@ -17,7 +17,7 @@ def export(folder: ExportFolder, reporter: Reporter) -> None:
     provenance = run.provenance
     if run.status != "succeeded":
         reporter.notice(f"This run did not finish. These are its weights at step {job.step}.")
-    if any("tools" in example for _, _, example in read_examples(run.train_file)):
+    if job.quants and any("tools" in example for _, _, example in read_examples(run.train_file)):
         reporter.notice(
             "Ollama cannot repeat the tool prompts of training. For tools, use %tune serve or llama.cpp."
         )
@@ -32,10 +32,13 @@ def export(folder: ExportFolder, reporter: Reporter) -> None:
         bundle.mkdir()
         if job.lora:
             export_lora(model, bundle / f"{provenance.name}-lora.gguf", reporter)
-        files = export_ggufs(
-            model, job.quants, bundle, reporter, imatrix=job.imatrix, converter=job.converter
-        )
+        files = []
+        if job.quants:
+            files = export_ggufs(
+                model, job.quants, bundle, reporter, imatrix=job.imatrix, converter=job.converter
+            )
         if job.merged:
             export_merged(model, bundle / "merged", reporter)
-        write_bundle(bundle, files, model.chat_format, provenance, reporter)
+        if files:
+            write_bundle(bundle, files, model.chat_format, provenance, reporter)
     folder.result_file.write_bytes(TypeAdapter(list[GgufFile]).dump_json(files, indent=1))

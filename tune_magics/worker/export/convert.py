@@ -18,7 +18,7 @@ from tune_magics.worker.export.stored import Floats
 from tune_magics.worker.export.trained import TrainedModel
 from tune_magics.worker.export.vocabulary import vocabulary_keys
 
-USE_CONVERTER = "Pass `--converter PATH` with a checkout of llama.cpp, or export safetensors with `--merged`."
+USE_CONVERTER = "Pass `--converter PATH` with a checkout of llama.cpp, or export safetensors with `--quant none --merged`."
 
 OUTSIDE_LAYERS = {EMBEDDING: "token_embd.weight", "norm.weight": "output_norm.weight", HEAD: "output.weight"}
 IN_LAYER = re.compile(r"layers\.(\d+)\.(.+)\.(weight|bias)")
@@ -71,7 +71,7 @@ def convert(model: TrainedModel, recording: Recording) -> Blueprint:
     if HEAD in weights and family.architecture == "gemma2":
         raise TuneError(
             "This Gemma 2 has its own output layer, but llama.cpp always reuses the embedding.",
-            "Train without `lm_head` and `embed_tokens` among the targets, or export with `--merged`.",
+            "Train without `lm_head` and `embed_tokens` among the targets, or export with `--quant none --merged`.",
         )
 
     rope_keys, rope_tensors = rope_settings(config)

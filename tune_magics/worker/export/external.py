@@ -79,7 +79,7 @@ def _read(path: Path, recording: Recording) -> Blueprint:
         if kind not in ("F32", "F16", "BF16"):
             raise TuneError(
                 f"llama.cpp's converter wrote {tensor.name} as {kind}, which cannot be converted further.",
-                "Export with `--merged`, and run the converter on that folder.",
+                "Export with `--quant none --merged`, and run the converter on that folder.",
             )
         flat = (int(np.prod(shape[:-1])), shape[-1])
         stored = StoredTensor(tensor.name, path, kind, flat, tensor.data_offset, tensor.n_bytes)

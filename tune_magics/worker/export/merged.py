@@ -107,16 +107,20 @@ def _header(shard: list[Weight], dtype: str) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def restore_legacy_setting(base: Path, folder: Path) -> None:
+    """transformers does not save `legacy`, although it decides where a SentencePiece tokenizer adds spaces."""
+    original, saved = base / "tokenizer_config.json", folder / "tokenizer_config.json"
+    if original.exists() and read_json(original).get("legacy"):
+        _write_json(saved, read_json(saved) | {"legacy": True})
+
+
 def _write_companions(model: TrainedModel, folder: Path) -> None:
     for source, patterns in ((model.base, BASE_FILES), (model.weights, TOKENIZER_FILES)):
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
     (folder / "chat_template.jinja").write_bytes(model.chat_format.template.encode())
 
-    # transformers does not save `legacy`, although it decides where a SentencePiece tokenizer adds spaces.
-    original, saved = model.base / "tokenizer_config.json", folder / "tokenizer_config.json"
-    if original.exists() and read_json(original).get("legacy"):
-        _write_json(saved, read_json(saved) | {"legacy": True})
+    restore_legacy_setting(model.base, folder)
 
     # Without the trained terminator here, `generate` would run on past the end of the answer.
     path = model.base / "generation_config.json"

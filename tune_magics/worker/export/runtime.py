@@ -41,11 +41,11 @@ def _start() -> None:
 def _failure(action: str) -> TuneError:
     return TuneError(
         f"llama.cpp could not {action}: {_errors[0] if _errors else 'it gave no reason'}",
-        "A newer llama-cpp-python may know this model. `--merged` exports without it.",
+        "A newer llama-cpp-python may know this model. `--quant none --merged` exports without it.",
     )
 
 
-def _threads() -> int:
+def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return int(asked)
@@ -59,7 +59,7 @@ def quantize(source: Path, target: Path, quant: str, importance: dict[str, Float
     _start()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
-    params.nthread = _threads()
+    params.nthread = thread_count()
     params.max_buf_size = QUANTIZER_BUFFER_BYTES  # Older bindings ignore it and hold a whole tensor.
     # An input that calibration never excited still matters a little: all zeros would leave a block unfitted.
     floored = {name: np.maximum(values, values.mean() * 1e-4 + 1e-12) for name, values in importance.items()}
@@ -170,7 +170,7 @@ def open_session(path: Path, context_length: int) -> Iterator[Session]:
         model = stack.enter_context(_load(path, vocab_only=False))
         params = llama_cpp.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = context_length, BATCH, BATCH
-        params.n_threads = params.n_threads_batch = _threads()
+        params.n_threads = params.n_threads_batch = thread_count()
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED  # As `llama_cpp.Llama` has it.
         context = llama_cpp.llama_init_from_model(model, params)
         if not context:

@@ -14,7 +14,7 @@ from tune_magics.worker.export.splitting import PROBE
 
 NOT_EXPORTED = (
     "No GGUF was kept, because it would not answer as the trained model does. "
-    "`--merged` exports safetensors, and `--converter PATH` tries llama.cpp's own converter."
+    "`--quant none --merged` exports safetensors, and `--converter PATH` tries llama.cpp's own converter."
 )
 
 

@@ -14,7 +14,7 @@ from tune_magics.errors import TuneError
 from tune_magics.specs.base import Message
 from tune_magics.specs.options import Sampling
 from tune_magics.specs.resident import USUAL_CONTEXT, Load
-from tune_magics.worker.export.runtime import _threads as threads
+from tune_magics.worker.export.runtime import thread_count
 from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern
 
 
@@ -30,8 +30,8 @@ def llama_settings(load: Load) -> dict[str, Any]:
     return {
         "n_ctx": min(load.context or USUAL_CONTEXT, limit),
         "n_gpu_layers": load.gpu_layers if llama_cpp.llama_supports_gpu_offload() else 0,
-        "n_threads": threads(),
-        "n_threads_batch": threads(),
+        "n_threads": thread_count(),
+        "n_threads_batch": thread_count(),
         "chat_format": "chat_template.default",  # Otherwise it may guess a built-in format that only looks alike.
         "verbose": False,
     }

@@ -9,11 +9,12 @@ from tune_magics.errors import TuneError
 from tune_magics.specs.options import Hyperparameters
 from tune_magics.specs.plan import TrainPlan
 from tune_magics.specs.validation import did_you_mean
+from tune_magics.worker.training.token_budget import checkpoint_activations
 
 
 def make_trainable(model: Any, settings: Hyperparameters, plan: TrainPlan) -> Any:
     if plan.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        checkpoint_activations(model)
     if plan.tuning == "full":
         return model
     config = LoraConfig(

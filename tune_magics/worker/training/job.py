@@ -1,6 +1,5 @@
 """The training job, from a run folder's request to its saved weights."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from tune_magics.store.runs import RunFolder
 from tune_magics.worker import loading
 from tune_magics.worker.download import model_folder
 from tune_magics.worker.export.families import export_blocker
-from tune_magics.worker.rendering import Row
 from tune_magics.worker.stopping import StopRequest
 from tune_magics.worker.training.adapters import make_trainable
 from tune_magics.worker.training.batching import Batching, Packed, Padded
@@ -26,6 +24,7 @@ from tune_magics.worker.training.conductor import Conductor
 from tune_magics.worker.training.packability import why_not_packable
 from tune_magics.worker.training.rows import TrainingRows, prepare_rows
 from tune_magics.worker.training.saving import save_result
+from tune_magics.worker.training.token_budget import TokenBudget
 from tune_magics.worker.training.trainer import SftTrainer
 
 UNTIL_THE_CLOCK_ENDS = 10**9
@@ -43,7 +42,9 @@ def train(run: RunFolder, events: EventWriter, stop: StopRequest) -> Outcome:
     plan = _plan(run, shape, rows)
     events.write(Planned(plan=plan))
     if blocker := export_blocker(base):
-        events.notice(f"This model can be trained and chatted with, but not exported as it is. {blocker}")
+        events.notice(
+            f"{blocker} It can still be trained and chatted with, and exported with --converter or --quant none --merged."
+        )
 
     base = model_folder(job.model, events)
     events.phase("Loading the model")
@@ -65,7 +66,7 @@ def train(run: RunFolder, events: EventWriter, stop: StopRequest) -> Outcome:
         eval_dataset=rows.val,
         callbacks=[conductor],
         batching=batching,
-        token_budget=plan.token_budget,
+        budget=TokenBudget(plan.token_budget, rows.longest, bare, events),
         lr_factor=conductor.lr_factor,
     )
     trainer.remove_callback(PrinterCallback)
@@ -96,7 +97,7 @@ def _plan(run: RunFolder, shape: ModelShape, rows: TrainingRows) -> TrainPlan:
         train_rows=len(rows.train),
         val_rows=len(rows.val),
         max_length=rows.max_length,
-        longest=_longest([*rows.train, *rows.val]),
+        longest=rows.longest,
     )
     if plan.tuning == "qlora" and not loading.has_bitsandbytes():
         raise TuneError(
@@ -105,12 +106,8 @@ def _plan(run: RunFolder, shape: ModelShape, rows: TrainingRows) -> TrainPlan:
     return plan
 
 
-def _longest(rows: Sequence[Row]) -> int:
-    return max(len(sequence.ids) for row in rows for sequence in row)
-
-
 def _choose_batching(model: Any, rows: TrainingRows, events: EventWriter) -> Batching:
-    reason = why_not_packable(model, [row[0] for row in rows.train[:2]], _longest([*rows.train, *rows.val]))
+    reason = why_not_packable(model, [row[0] for row in rows.train[:2]], rows.longest)
     if reason is None:
         return Packed(model)
     events.notice(f"This model is trained on padded rows, which is slower, because {reason}.")

@@ -22,6 +22,10 @@ class TrainingRows:
     train_examples: list[Rendered]
     val_examples: list[Rendered]
 
+    @property
+    def longest(self) -> int:
+        return max(len(sequence.ids) for row in [*self.train, *self.val] for sequence in row)
+
 
 def prepare_rows(run: RunFolder, tokenizer: Any, shape: ModelShape, reporter: Reporter) -> TrainingRows:
     job = run.job

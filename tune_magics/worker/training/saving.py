@@ -2,12 +2,14 @@
 
 import importlib.metadata
 import random
+import traceback
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import metadata_load
 from yaml import YAMLError
 
+from tune_magics.errors import is_disk_full
 from tune_magics.specs.base import Spec
 from tune_magics.specs.events import Saved
 from tune_magics.specs.export import Provenance
@@ -16,6 +18,7 @@ from tune_magics.specs.resident import USUAL_CONTEXT
 from tune_magics.store.events import EventWriter
 from tune_magics.store.files import remove, replacing
 from tune_magics.store.runs import RunFolder
+from tune_magics.worker.export.merged import restore_legacy_setting
 from tune_magics.worker.export.reference import Case, record_reference
 from tune_magics.worker.token_findings import typed_special_token
 from tune_magics.worker.training.rows import TrainingRows
@@ -47,11 +50,25 @@ def save_result(
         # The embeddings never change under an adapter; left to find that out, peft would ask the hub.
         model.save_pretrained(scratch, **({} if plan.tuning == "full" else {"save_embedding_layers": False}))
         tokenizer.save_pretrained(scratch)
+        restore_legacy_setting(base, scratch)
         remove(scratch / "README.md")  # peft's is a blank form.
     _write(run.chat_format_file, rows.renderer.format)
     _write(run.provenance_file, _provenance(run, base, plan, shape, step))
     events.write(Saved(step=step))
 
+    try:
+        _record(run, model, rows, events)
+    except Exception as error:
+        if is_disk_full(error):
+            raise
+        traceback.print_exc()
+        events.notice(
+            "The weights are saved, but generating with them failed, so this run cannot be exported. "
+            f"The cause is in {run.log_file.name}: {type(error).__name__}."
+        )
+
+
+def _record(run: RunFolder, model: Any, rows: TrainingRows, events: EventWriter) -> None:
     held_out = _cases(rows, held_out=True)
     calibration = random.Random(0).sample(rows.train, min(len(rows.train), CALIBRATION_ROWS))
     with replacing(run.reference) as scratch:

@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from tune_magics.worker.rendering import Row, TokenSequence
 from tune_magics.worker.training.batching import Batching
+from tune_magics.worker.training.token_budget import TokenBudget
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class Rows:
 
 class SftTrainer(Trainer):
     def __init__(
-        self, *, batching: Batching, token_budget: int, lr_factor: Callable[[int], float], **options: Any
+        self, *, batching: Batching, budget: TokenBudget, lr_factor: Callable[[int], float], **options: Any
     ) -> None:
         super().__init__(data_collator=collate, **options)
         self._batching = batching
-        self._token_budget = token_budget
+        self._budget = budget
         self._lr_factor = lr_factor
         self._step_tokens = 0
 
@@ -51,7 +52,12 @@ class SftTrainer(Trainer):
         sequences = inputs["rows"].sequences
         self._step_tokens = sum(len(sequence.ids) for sequence in sequences)
         one_pass = super().training_step
-        return torch.stack([one_pass(model, {"pass": part}) for part in self._passes(sequences)]).sum()
+
+        def step() -> Tensor:
+            model.zero_grad()  # An attempt that ran out of memory leaves some behind.
+            return torch.stack([one_pass(model, {"pass": part}) for part in self._passes(sequences)]).sum()
+
+        return self._budget.fit(step)
 
     def compute_loss(self, model: Any, inputs: dict[str, Pass], **_: Any) -> Tensor:
         with self.accelerator.autocast():
@@ -60,11 +66,15 @@ class SftTrainer(Trainer):
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """The mean loss over all held-out targets. It never holds more than one pass's worth of memory."""
         self.model.eval()
+        sequences = collate(self.eval_dataset)["rows"].sequences
+
+        def loss() -> float:
+            return sum(
+                self.compute_loss(self.model, {"pass": part}).item() for part in self._passes(sequences)
+            )
+
         with torch.no_grad():
-            parts = self._passes(collate(self.eval_dataset)["rows"].sequences)
-            metrics = {
-                "eval_loss": sum(self.compute_loss(self.model, {"pass": part}).item() for part in parts)
-            }
+            metrics = {"eval_loss": self._budget.fit(loss)}
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
@@ -74,4 +84,4 @@ class SftTrainer(Trainer):
 
     def _passes(self, sequences: Sequence[TokenSequence]) -> list[Pass]:
         targets = sum(sequence.target_count for sequence in sequences)
-        return [Pass(content, targets) for content in self._batching.passes(sequences, self._token_budget)]
+        return [Pass(content, targets) for content in self._batching.passes(sequences, self._budget.tokens)]

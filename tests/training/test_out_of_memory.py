@@ -1,0 +1,57 @@
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from tests.tiny import tiny_model
+from tests.training.test_packing import sequences
+from tune_magics.store.events import EventWriter, History
+from tune_magics.worker.training.batching import Packed
+from tune_magics.worker.training.token_budget import TokenBudget
+from tune_magics.worker.training.trainer import SftTrainer
+
+
+def one_step(folder, fits):
+    """The weights after a step on a device where only passes that `fits` accepts have room."""
+    model = tiny_model()
+
+    def allocate(_, inputs):
+        if not fits(model, inputs[0].shape[1]):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.model.norm.register_forward_pre_hook(allocate)
+    batching = Packed(model)
+    trainer = SftTrainer(
+        model=model,
+        args=TrainingArguments(
+            folder,
+            max_steps=1,
+            optim="sgd",
+            learning_rate=1,
+            per_device_train_batch_size=16,
+            use_cpu=True,
+            save_strategy="no",
+            remove_unused_columns=False,
+            disable_tqdm=True,
+        ),
+        train_dataset=[[sequence] for sequence in sequences()],
+        batching=batching,
+        budget=TokenBudget(1024, 34, model, EventWriter(folder / "events.jsonl")),
+        lr_factor=lambda _: 1,
+    )
+    with batching.active():
+        trainer.train()
+    return model.lm_head.weight
+
+
+def test_a_step_that_runs_out_of_memory_is_redone_with_the_same_result(tmp_path):
+    roomy = one_step(tmp_path, lambda model, tokens: True)
+    cramped = one_step(tmp_path, lambda model, tokens: tokens <= 28 or model.is_gradient_checkpointing)
+    history = History(tmp_path / "events.jsonl")
+    history.refresh()
+    assert "passes of 34 tokens" in history.notices[-2] and "computed again" in history.notices[-1]
+    torch.testing.assert_close(cramped, roomy)
+
+
+def test_it_gives_up_when_nothing_is_left_to_save(tmp_path):
+    with pytest.raises(torch.OutOfMemoryError):
+        one_step(tmp_path, lambda model, tokens: False)
