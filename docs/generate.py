@@ -21,7 +21,7 @@ Each verb is `%tune VERB` in a notebook, `tune-magics VERB` in a shell and a fun
 
 def reference() -> str:
     sections = [INTRODUCTION]
-    for verb in flags.verbs():
+    for verb in flags.VERBS.values():
         subject = flags.subject_of(verb)
         rows = [
             f"| `{name.upper() if name == subject else flag(name)}` | {flags.describe(field)} |"

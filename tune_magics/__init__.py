@@ -1,15 +1,37 @@
 """Fine-tune a language model in a notebook: `%load_ext tune_magics`, then `%tune --help`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tune_magics.api.chatting import Chat, chat
-from tune_magics.api.checking import DataReport, check
-from tune_magics.api.exporting import Export, export
-from tune_magics.api.run import Run
-from tune_magics.api.serving import Server, serve
-from tune_magics.api.tracking import runs, stop
-from tune_magics.api.training import train
 from tune_magics.errors import TuneError
+
+if TYPE_CHECKING:
+    from tune_magics.api.public import (
+        Chat,
+        DataReport,
+        Export,
+        Run,
+        Server,
+        chat,
+        check,
+        export,
+        runs,
+        serve,
+        stop,
+        train,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Import the verbs at first use, so that neither `%load_ext` nor a worker waits for them."""
+        if name not in __all__:
+            raise AttributeError(f"module 'tune_magics' has no attribute {name!r}")
+        from tune_magics.api import public
+
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Chat",

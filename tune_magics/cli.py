@@ -12,7 +12,6 @@ from tune_magics.api.serving import Server
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import show_unless_shown
 from tune_magics.panels.markup import printable
-from tune_magics.specs.validation import validate
 
 PROGRAM = "tune-magics"
 
@@ -35,11 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(command: flags.Command) -> None:
-    verb = command.verb
-    options = validate(
-        f"{PROGRAM} {verb.name}", verb.options, command.values, as_flags=True, mistakes=command.mistakes
-    )
-    result = verb.run(options)
+    result = command.verb.run(command.options(PROGRAM))
     if isinstance(result, Chat) and "message" not in command.values:
         _converse(result)
         return

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from tune_magics.api.verb import VERBS, Verb
+from tune_magics.api.public import VERBS
+from tune_magics.api.verb import Verb
 from tune_magics.errors import TuneError
-from tune_magics.specs.validation import choices, did_you_mean, flag, positional_names
+from tune_magics.specs.options import Options
+from tune_magics.specs.validation import choices, did_you_mean, flag, positional_names, validate
 
 HELP_WORDS = ("-h", "--help")
-VERB_ORDER = ("check", "train", "export", "chat", "serve", "runs", "stop")
 _NO_VALUE = object()
 
 
@@ -23,20 +24,20 @@ class Command:
     """Still as typed. The options model converts and checks them."""
     mistakes: list[str]
 
+    def options(self, program: str) -> Options:
+        name = f"{program} {self.verb.name}"
+        return validate(name, self.verb.options, self.values, as_flags=True, mistakes=self.mistakes)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise TuneError(f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help for every option.")
 
 
-def verbs() -> list[Verb]:
-    return sorted(VERBS.values(), key=lambda verb: VERB_ORDER.index(verb.name))
-
-
 def help_text(program: str, words: Sequence[str]) -> str | None:
     """The help that `words` ask for, if they do."""
     if not words or words[0] in (*HELP_WORDS, "help"):
-        listing = "\n".join(f"  {verb.name:<8}{verb.summary}" for verb in verbs())
+        listing = "\n".join(f"  {verb.name:<8}{verb.summary}" for verb in VERBS.values())
         return (
             f"usage: {program} VERB [options]\n\n{listing}\n\n{program} VERB --help lists a verb's options."
         )
@@ -111,7 +112,7 @@ def describe(field: FieldInfo) -> str:
 
 def _find_verb(name: str) -> Verb:
     if name not in VERBS:
-        known = ", ".join(verb.name for verb in verbs())
+        known = ", ".join(VERBS)
         raise TuneError(f"{name!r} is not a verb.{did_you_mean(name, VERBS)}", f"The verbs are {known}.")
     return VERBS[name]
 

@@ -13,7 +13,7 @@ from traitlets.config import Config
 import tune_magics as tune
 from tests.conftest import colour_rows, write_jsonl
 from tune_magics import cli, flags
-from tune_magics.api.verb import VERBS
+from tune_magics.api.public import VERBS
 from tune_magics.magics.line import split_words
 
 

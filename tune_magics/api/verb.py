@@ -20,7 +20,7 @@ class Verb:
     run: Callable[[Any], Any]
 
 
-VERBS: dict[str, Verb] = {}
+REGISTERED: dict[Callable[..., Any], Verb] = {}
 
 
 def verb(
@@ -32,7 +32,6 @@ def verb(
 
     def decorate(run: Callable[[OptionsT], Result]) -> Callable[Arguments, Result]:
         name, summary = run.__name__, inspect.getdoc(run) or ""
-        VERBS[name] = Verb(name, summary, options, run)
 
         def function(*args: Any, **named: Any) -> Result:
             mistakes = [f"{key} is given twice." for key in positional[: len(args)] if key in named]
@@ -58,6 +57,7 @@ def verb(
         function.__module__ = "tune_magics"
         function.__doc__ = "\n".join([summary, "", *(f"{key}: {field.description}" for key, field in fields)])
         function.__dict__["__signature__"] = inspect.signature(run).replace(parameters=parameters)
+        REGISTERED[function] = Verb(name, summary, options, run)
         return function
 
     return decorate

@@ -13,7 +13,7 @@ ENVIRONMENT_DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     # By default idle threads spin so long that one busy program beside them slows training tenfold.
-    "GOMP_SPINCOUNT": "3000",
+    "GOMP_SPINCOUNT": "10000",
 }
 
 

@@ -1,11 +1,8 @@
 """Tab completion for verbs, flags and choices."""
 
 import re
-from typing import Any
 
-from IPython.core.error import TryNext
-
-from tune_magics.api.verb import VERBS
+from tune_magics.api.public import VERBS
 from tune_magics.flags import flags_of
 from tune_magics.specs.validation import choices
 
@@ -23,9 +20,3 @@ def candidates(typed: str) -> list[str]:
         field = flags_of(VERBS[before[0]]).get(before[-1])
         known, word = choices(field.annotation) if field else [], word.rpartition(",")[2]
     return [candidate for candidate in known if candidate.startswith(word)]
-
-
-def complete(shell: Any, event: Any) -> list[str]:
-    if found := candidates(event.text_until_cursor):
-        return found
-    raise TryNext  # On to IPython's own completion of files and variables.

@@ -17,6 +17,12 @@ from tune_magics.specs.tokens import TokenReport, TokenView
 ALL_ROWS = ""
 SHOWN_CHARACTERS = 4000
 SHOWN_TOKENS = 3000
+KIND_NAMES = {
+    "conversation": "conversations",
+    "text": "plain text",
+    "fill-in": "fill in the middle",
+    "prompt": "prompts",
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,10 @@ class CheckView:
 
     @property
     def facts(self) -> list[tuple[str, str]]:
-        columns = ", ".join(f"{role}={column}" for role, column in self.summary.columns.items())
-        facts = [("Read as", self.summary.shape + (f" ({columns})" if columns else ""))]
+        columns = (role if role == name else f"{role}={name}" for role, name in self.summary.columns.items())
+        special_shape, bracket, _ = self.summary.shape.partition(" (")
+        shape = special_shape if bracket else KIND_NAMES.get(self.summary.kind, self.summary.kind)
+        facts = [("Read as", f"{shape} ({', '.join(columns)})")]
         if self.summary.kind == "feedback":
             facts.append(
                 ("Answers", ", ".join(f"{rows:,} {verdict}" for verdict, rows in self.summary.labels.items()))

@@ -21,7 +21,12 @@ def loss_plot(curve: dict[str, Any]) -> str:
     )
     if curve["validation"]:
         axes.plot(
-            *zip(*curve["validation"], strict=True), "o-", color=ORANGE, markersize=4, label="validation"
+            *zip(*curve["validation"], strict=True),
+            "o-",
+            color=ORANGE,
+            markersize=4,
+            clip_on=False,
+            label="validation",
         )
     axes.set_xlim(0, curve["last_step"] * 1.01)
     axes.set_ylim(bottom=0)

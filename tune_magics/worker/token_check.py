@@ -90,7 +90,7 @@ class Speller:
 
 
 def _histogram(lengths: Sequence[int]) -> list[tuple[int, int]]:
-    width = max(1, math.ceil(max(lengths) / HISTOGRAM_BINS))
+    width = max(1, math.ceil((max(lengths) - min(lengths)) / HISTOGRAM_BINS))
     counts = Counter(math.ceil(length / width) for length in lengths)
     return [(bin * width, counts[bin]) for bin in range(min(counts), max(counts) + 1)]
 

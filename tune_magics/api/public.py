@@ -1,0 +1,32 @@
+"""Everything public, in one place. Importing a verb's module is what registers the verb."""
+
+from tune_magics.api.chatting import Chat, chat
+from tune_magics.api.checking import DataReport, check
+from tune_magics.api.exporting import Export, export
+from tune_magics.api.run import Run
+from tune_magics.api.serving import Server, serve
+from tune_magics.api.tracking import runs, stop
+from tune_magics.api.training import train
+from tune_magics.api.verb import REGISTERED
+
+__all__ = [
+    "VERBS",
+    "Chat",
+    "DataReport",
+    "Export",
+    "Run",
+    "Server",
+    "chat",
+    "check",
+    "export",
+    "runs",
+    "serve",
+    "stop",
+    "train",
+]
+
+VERBS = {
+    REGISTERED[function].name: REGISTERED[function]
+    for function in (check, train, export, chat, serve, runs, stop)
+}
+"""By name, in the order in which people meet them."""
