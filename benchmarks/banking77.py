@@ -22,19 +22,31 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--eval", action="store_true", help="also check eval against a count of its saved answers"
+    )
     arguments = parser.parse_args()
 
     rows = [{"messages": turns} for turns in conversations(arguments.folder, "short", TRAIN_ROWS)]
     run = tune_magics.train(rows, model=arguments.model, epochs=1, name="banking77")
     export = tune_magics.export(run, quant="q4_k_m")
-    exact = 0
+    test = conversations(arguments.folder, "test", TEST_ROWS)
+    in_chat = 0
     with tune_magics.chat(export, max_tokens=32) as chat:
-        for _, question, answer in conversations(arguments.folder, "test", TEST_ROWS):
+        for _, question, answer in test:
             chat.reset()
-            exact += chat.ask(question["content"]) == answer["content"]
-    figures = {"exact": exact, "of": TEST_ROWS, "share": exact / TEST_ROWS, "target": TARGET}
-    print(json.dumps(figures | {"training_seconds": round(run.metrics[-1]["elapsed"])}))
-    return int(exact / TEST_ROWS < TARGET)
+            in_chat += chat.ask(question["content"]) == answer["content"]
+    figures = {"rows": TEST_ROWS, "gguf_in_chat": in_chat}
+
+    counts_agree = True
+    for name, target in (("run", run), ("gguf", export)) if arguments.eval else ():
+        result = tune_magics.evaluate(target, [{"messages": turns} for turns in test], metrics="exact_match")
+        saved = [json.loads(line) for line in result.path.read_text().splitlines()]
+        counted = sum(row["answer"] == turns[-1]["content"] for row, turns in zip(saved, test, strict=True))
+        counts_agree &= counted / TEST_ROWS == result.metrics["exact_match"]
+        figures[name] = {"counted": counted, **result.metrics}
+    print(json.dumps(figures))
+    return int(in_chat / TEST_ROWS < TARGET or not counts_agree)
 
 
 if __name__ == "__main__":

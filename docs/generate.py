@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 
 INTRODUCTION = """# Options
 
-<!-- Written by `make docs` from tune_magics/specs/options.py. Do not edit. -->
+<!-- Written by `make docs` from tune_magics/specs/options. Do not edit. -->
 
 Each verb is `%tune VERB` in a notebook, `tune-magics VERB` in a shell and a function of `tune_magics`.
 `--max-steps 10` is `max_steps=10` in Python and `max_steps: 10` in the body of a `%%tune` cell.

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 from tests.notebook.lab import running_lab
 
 ROOT = Path(__file__).parent.parent
-CHECK, TRAIN, EXPORT, BASE_CHAT, CHAT = 3, 5, 7, 9, 11
-IN_THE_MANUAL = ("train", "check")
+CHECK, TRAIN, EVAL, EXPORT, BASE_CHAT, CHAT = 3, 5, 7, 9, 11, 13
+IN_THE_MANUAL = ("train", "check", "eval")
 
 
 def photograph(folder: Path, everything: bool) -> None:
@@ -31,7 +31,15 @@ def photograph(folder: Path, everything: bool) -> None:
         expect(notebook.cell(TRAIN)).to_contain_text(re.compile(r"Step 2[2-9] of"), timeout=900_000)
         take("train", TRAIN)
         expect(notebook.cell(CHAT).locator(".tune-speed")).to_contain_text("token", timeout=900_000)
-        finished = {"checked": CHECK, "trained": TRAIN, "export": EXPORT, "base": BASE_CHAT, "chat": CHAT}
+        take("eval", EVAL)
+        finished = {
+            "evaluated": EVAL,
+            "checked": CHECK,
+            "trained": TRAIN,
+            "export": EXPORT,
+            "base": BASE_CHAT,
+            "chat": CHAT,
+        }
         for theme in ("Light", "Dark") if everything else ():
             notebook.command("apputils:change-theme", theme=f"JupyterLab {theme}")
             notebook.page.wait_for_timeout(4000)

@@ -6,7 +6,8 @@ const checking = process.argv.includes("--check");
 const banner = "/* Generated from labextension/src by `make js`. Do not edit. */";
 
 const { outputFiles = [] } = await build({
-  entryPoints: ["src/job.ts", "src/rows.ts", "src/chat.ts", "src/panel.css"],
+  entryPoints: ["src/widgets/*.ts", "src/panel.css"],
+  entryNames: "[name]",
   outdir: "../tune_magics/panels/static",
   bundle: true,
   minify: true,

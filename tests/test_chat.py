@@ -30,6 +30,14 @@ def test_answers_stream_stop_and_follow_earlier_turns(target):
         chat.reset()
         assert chat.ask("sky") == "blue"  # Nothing of the cancelled answer arrives.
 
+        chat.reset()
+        abandoned = chat.stream("coal")
+        next(abandoned)
+        chat.reset()
+        assert (chat.ask("sky"), list(abandoned)) == ("blue", [])
+        with pytest.raises(tune.TuneError, match="not valid text"):
+            chat.ask("half a pair \ud83d")
+
         with pytest.raises(tune.TuneError, match=r"(?s)context is full.*reset"):
             for _ in range(10):
                 chat.ask("sky")

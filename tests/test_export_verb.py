@@ -25,6 +25,9 @@ def test_nothing_that_is_shared_holds_a_path_of_this_machine(colour_export, tiny
 def test_out_copies_the_bundle_and_overwrites_nothing_of_the_users(colour_run, colour_export, tmp_path):
     for _ in range(2):
         assert tune.export(colour_run, "q8_0", out=tmp_path / "new").path.parent == tmp_path / "new"
+        with (tmp_path / "new" / "Modelfile").open("a") as modelfile:
+            modelfile.write("# edited\n")
+    assert (tmp_path / "new" / "Modelfile").read_text().count("# edited") == 2
     (tmp_path / "README.md").write_text("mine")
     copy = tune.export(colour_run, "q8_0", out=tmp_path)
     assert (tmp_path / "README.md").read_text() == "mine"

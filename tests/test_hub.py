@@ -116,7 +116,9 @@ def test_no_network_is_told_apart_from_no_model(train, nowhere):
 
 
 @pytest.mark.slow
-def test_a_download_shows_progress_stores_no_token_and_then_works_offline(hub, train, nowhere, tune_home):
+def test_a_download_shows_progress_stores_no_token_and_then_works_offline(
+    hub, train, nowhere, tune_home, monkeypatch
+):
     assert train(hub, "acme/gated", token=TOKEN).returncode == 0
     [log] = tune_home.glob("*/events.jsonl")
     phases = [event for event in map(json.loads, log.read_text().splitlines()) if event["type"] == "phase"]
@@ -124,7 +126,11 @@ def test_a_download_shows_progress_stores_no_token_and_then_works_offline(hub, t
     assert not [
         path for path in tune_home.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
     ]
+    [optional] = tune_home.parent.glob("hf/hub/*/snapshots/*/generation_config.json")
     assert train(nowhere, "acme/gated", "--rank", "4").returncode == 0
+    optional.unlink()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert train(nowhere, "acme/gated", "--rank", "2").returncode == 0
 
 
 def test_a_wrong_folder_is_named(tmp_path):

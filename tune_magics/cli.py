@@ -11,7 +11,7 @@ from tune_magics.api.chatting import Chat
 from tune_magics.api.serving import Server
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import show_unless_shown
-from tune_magics.panels.markup import printable
+from tune_magics.panels.markup import in_host_words, printable
 
 PROGRAM = "tune-magics"
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             _run(flags.parse(PROGRAM, words))
     except TuneError as error:
-        print(printable(f"{PROGRAM}: {error}").replace("%tune ", f"{PROGRAM} "), file=sys.stderr)
+        print(printable(in_host_words(f"{PROGRAM}: {error}")), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -10,10 +10,11 @@ from pydantic.fields import FieldInfo
 from tune_magics.api.public import VERBS
 from tune_magics.api.verb import Verb
 from tune_magics.errors import TuneError
-from tune_magics.specs.options import Options
+from tune_magics.specs.options.common import Options
 from tune_magics.specs.validation import choices, did_you_mean, flag, positional_names, validate
 
 HELP_WORDS = ("-h", "--help")
+REPEATABLE = ("columns", "gate", "metrics", "probes", "quant", "reward", "targets")
 _NO_VALUE = object()
 
 
@@ -37,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
 def help_text(program: str, words: Sequence[str]) -> str | None:
     """The help that `words` ask for, if they do."""
     if not words or words[0] in (*HELP_WORDS, "help"):
-        listing = "\n".join(f"  {verb.name:<8}{verb.summary}" for verb in VERBS.values())
+        listing = "\n".join(f"  {verb.name:<10}{verb.summary}" for verb in VERBS.values())
         return (
             f"usage: {program} VERB [options]\n\n{listing}\n\n{program} VERB --help lists a verb's options."
         )
@@ -63,7 +64,7 @@ def parse(program: str, words: Sequence[str]) -> Command:
             values[name] = given
         elif _NO_VALUE in given:
             mistakes.append(f"{flag(name)} needs a value.")
-        elif len(given) == 1 or name in ("quant", "targets", "columns"):
+        elif len(given) == 1 or name in REPEATABLE:
             values[name] = ",".join(given)
         else:
             mistakes.append(f"{flag(name)} is given {len(given)} times.")

@@ -80,7 +80,7 @@ def test_rows_are_paged_and_filtered_and_markup_stays_text(lab, tiny_base):
 
     cell.get_by_label("Next row").click()
     expect(tokens).to_contain_text("sky")
-    cell.get_by_label("Rows to show").select_option("stop-cut-off")
+    cell.get_by_label("Rows to show").select_option("The answer's end is cut off")
     expect(tokens).to_contain_text("Long?")
     expect(cell.locator(".tune-controls")).to_contain_text("of 1")
 
@@ -100,3 +100,16 @@ def test_chat_answers_in_a_cell_and_in_its_panel(lab, colour_export):
     expect(notebook.cell(2).locator(".tune-answer")).to_have_text("green")
     notebook.cell(2).get_by_text("Start over").click()
     expect(notebook.cell(2).locator(".tune-answer")).to_have_count(0)
+
+
+def test_an_evaluation_shows_its_matrix_and_filters_its_rows(lab, colour_run):
+    write_jsonl(lab.root / "test.jsonl", [*colour_rows(8), {"prompt": MARKUP, "completion": "<b>tan</b>"}])
+    cell = lab.open(
+        "eval.ipynb", [f"%load_ext tune_magics\n%tune eval {colour_run.path} --data test.jsonl"]
+    ).run(0)
+    expect(cell).to_contain_text(
+        "exact_match went from 0.000 to 0.889 on 9 rows. That gain is more than noise."
+    )
+    expect(cell.get_by_role("rowheader").first).to_contain_text("<b>tan</b>")
+    cell.get_by_label("Rows to show").select_option("Still wrong")
+    expect(cell.locator(".tune-turns")).to_contain_text(MARKUP)

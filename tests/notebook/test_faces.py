@@ -21,6 +21,7 @@ from tune_magics.magics.line import split_words
 def shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "rows.jsonl", colour_rows())
+    write_jsonl(tmp_path / "held.jsonl", colour_rows(4))
     main = sys.modules["__main__"]
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.run_cell("%load_ext tune_magics").raise_error()
@@ -55,7 +56,7 @@ def test_every_option_is_on_every_face_with_its_help(name, shell, capsys):
     magic_help = capsys.readouterr().out
     assert cli.main([name, "--help"]) == 0
     shell_help = capsys.readouterr().out
-    function = getattr(tune, name)
+    function = getattr(tune, "evaluate" if name == "eval" else name)
     fields = VERBS[name].options.model_fields
     assert set(inspect.signature(function).parameters) == set(fields)
     for option, field in fields.items():
@@ -96,6 +97,12 @@ def test_all_mistakes_are_reported_at_once_with_suggestions(shell):
         ("%tune train rows.jsonl --val 20", "fraction below 1"),
         ("%tune train rows.jsonl --lr nan", "finite"),
         ("%tune train rows.jsonl --name ../up", "letters, digits"),
+        ("%tune train rows.jsonl --val 10%", "0.1 for 10%"),
+        ("%tune check {In}", "write $In"),
+        ("%tune check rows.jsonl --fix clean.csv", "end in .jsonl"),
+        ("%tune check rows.jsonl --val held.jsonl --fix held.jsonl", "never changed"),
+        ("%tune export q8_0", "Write --quant q8_0"),
+        ("%%tune train rows.jsonl\nsystem: You are bot #1 for us", "Put quotes around the text"),
         ("%tune export --quant q4", "should be 'f16'"),
         ("%tune chat how are you", "body of a %%tune chat cell"),
         ("%%tune train rows.jsonl --rank 4\nrank: 8", "on the line and in the body"),
@@ -163,6 +170,7 @@ def test_chat_cells_carry_on_one_conversation(shell, colour_home, capsys):
         ("%%tune ch", ["chat", "check"]),
         ("run = %tune train rows.jsonl --max", ["--max-length", "--max-steps"]),
         ("%tune train rows.jsonl --tuning q", ["qlora"]),
+        ("%tune train rows.jsonl --ra", ["--rank"]),
         ("%tune export --quant f16,q4", ["q4_k_m"]),
         ("%tune check rows.js", ["rows.jsonl"]),
     ],
@@ -170,7 +178,7 @@ def test_chat_cells_carry_on_one_conversation(shell, colour_home, capsys):
 def test_tab_completion(shell, typed, expected):
     with provisionalcompleter():
         found = {completion.text for completion in shell.Completer.completions(typed, len(typed))}
-    assert found - {"max"} == set(expected)  # IPython adds the builtin by itself.
+    assert found == set(expected)
 
 
 def test_the_shell_command_fails_with_a_message_and_no_traceback(tmp_path, capsys):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -43,3 +46,38 @@ def test_kaggle_gets_no_widget(run_type, tiny_base, tmp_path, monkeypatch):
     outputs = notebook.cells[0].outputs
     assert {output.output_type for output in outputs} == {"stream" if run_type == "Batch" else "display_data"}
     assert "succeeded" in str(outputs) and "Accelerator" in str(outputs)
+
+
+COLAB_STACK = [
+    "ipython==7.34.0",
+    "ipykernel==6.17.1",
+    "ipywidgets==7.7.1",
+    "anywidget==0.9.21",
+    "jupyter_client<8",
+]
+ITS_NEEDS = ["backcall", "pickleshare", "decorator", "ipython_genutils", "nest_asyncio", "entrypoints"]
+
+
+@pytest.mark.slow
+def test_the_main_job_leaves_its_results_on_colabs_old_kernel_stack(tiny_base, tmp_path, monkeypatch):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "old"]
+    subprocess.run([*pip, *COLAB_STACK, *ITS_NEEDS], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"))
+    data = write_jsonl(tmp_path / "rows.jsonl", colour_rows())
+    cells = [
+        "import IPython, ipywidgets\nassert IPython.__version__[0] == ipywidgets.__version__[0] == '7'",
+        "%load_ext tune_magics\nassert '--rank' in get_ipython().complete('--ra', '%tune train x --ra')[1]",
+        f"%tune check {data}",
+        f"run = %tune train {data} --model {tiny_base} --tuning full --lr 5e-3 --max-steps 60",
+        "%tune export --quant q8_0",
+        "%%tune chat\nsky",
+    ]
+    notebook = NotebookClient(
+        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    ).execute()
+    for cell, expected in zip(
+        notebook.cells[2:], ["Usable rows", "data:image/png", "verified", "<p>blue</p>"], strict=True
+    ):
+        assert any(expected in output.get("data", {}).get("text/html", "") for output in cell.outputs), (
+            expected
+        )

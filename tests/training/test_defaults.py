@@ -3,7 +3,7 @@ import pytest
 from tune_magics import TuneError
 from tune_magics.planning import defaults
 from tune_magics.planning.host import current_host, host_notices
-from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.options.training import Hyperparameters
 from tune_magics.specs.plan import Device, ModelShape
 
 T4 = Device(kind="cuda", name="Tesla T4", memory_bytes=15 * 10**9, native_bf16=False)

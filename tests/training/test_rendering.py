@@ -6,6 +6,7 @@ from tune_magics import TuneError
 from tune_magics.worker.chat_format import build_chat_format
 from tune_magics.worker.corpus import Rendered, renderer_for
 from tune_magics.worker.rendering import Renderer, TemplateRefusal
+from tune_magics.worker.token_findings import find_token_problems
 
 REAL = ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 FAMILIES = [*TOKENS, *(pytest.param(name, marks=pytest.mark.slow) for name in REAL)]
@@ -219,3 +220,21 @@ def test_a_strict_template_refuses_one_row_with_its_reason():
     example = {"messages": [CHAT[1], CHAT[3], CHAT[4]]}
     with pytest.raises(TemplateRefusal, match="must alternate"):
         renderer_of(tiny_tokenizer("gemma3"), example).render(example)
+
+
+def test_a_stray_closing_tag_is_not_taken_for_reasoning_and_lost_reasoning_is_named():
+    stray = {"messages": [CHAT[1], turn("assistant", "Use </think> to close.")]}
+    tokenizer = tiny_tokenizer("qwen3")
+    renderer = renderer_of(tokenizer, stray)
+    assert renderer.format.thinking is False
+    assert tokenizer.decode(trained_spans(renderer.render(stray))[0][1]) == "Use </think> to close.<|im_end|>"
+
+    reasoned = {"messages": [CHAT[1], turn("assistant", "One.", reasoning_content="Let me count.")]}
+    for family, example, codes in [
+        ("qwen3", stray, ["stray-think"]),
+        ("qwen3", reasoned, []),
+        ("smollm2", reasoned, ["reasoning-dropped"]),
+    ]:
+        renderer = renderer_of(tiny_tokenizer(family), example)
+        rendered = [Rendered(1, None, example, renderer.render(example), None)]
+        assert list(find_token_problems(renderer, rendered, 1024).flagged) == codes

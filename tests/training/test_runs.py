@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tune_magics as tune
 from tests.conftest import SYSTEM, colour_rows, write_jsonl
 from tests.tiny import save_tiny
+from tune_magics.jobs.process import spawn
 
 slow = pytest.mark.slow
 
@@ -96,7 +98,8 @@ def test_other_data_or_options_or_fresh_give_another_run(tiny_base, tmp_path):
 
     data = write_jsonl(tmp_path / "rows.jsonl", colour_rows())
     ids = [started(), started(rank=8), started(system="Hi"), started(fresh=True)]
-    assert started() == ids[-1]
+    assert started(checkpoint_every=3) == ids[-1]
+    assert tune.runs()[0]._folder.job.checkpoint_every == 3
     data.write_text(data.read_text().replace("blue", "blua", 1))
     assert len({*ids, started()}) == 5
 
@@ -275,3 +278,20 @@ def test_bad_data_is_refused_before_any_run_is_made(tiny_base, tmp_path):
             [{"prompt": f"Hi {n}", "completion": "No", "label": False} for n in range(3)], model=tiny_base
         )
     assert tune.runs() == []
+
+
+@slow
+def test_an_interrupt_while_the_worker_starts_is_a_stop(tiny_base, monkeypatch):
+    def spawn_then_interrupt(*arguments, **options):
+        process = spawn(*arguments, **options)
+        threading.Timer(0.02, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        return process
+
+    monkeypatch.setattr("tune_magics.jobs.batch.spawn", spawn_then_interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+    try:
+        with pytest.raises(tune.TuneError, match="stopped before its first step"):
+            tune.train(colour_rows(), model=tiny_base)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert tune.runs()[0].status == "stopped"

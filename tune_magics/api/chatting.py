@@ -1,11 +1,9 @@
 """`chat`: a streamed conversation with a GGUF or a run."""
 
-import json
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
+from tune_magics.api.schemas import read_schema
 from tune_magics.api.targets import Target, chat_target
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
@@ -13,7 +11,7 @@ from tune_magics.jobs.resident import Resident
 from tune_magics.panels.chat_panel import Exchange, show_chat, stream_answer
 from tune_magics.panels.display import Displayed, mark_shown
 from tune_magics.specs.base import Message
-from tune_magics.specs.options import ChatOptions, Sampling
+from tune_magics.specs.options.chat import ChatOptions, Sampling
 from tune_magics.specs.resident import Answered, Piece
 
 _chats: "weakref.WeakSet[Chat]" = weakref.WeakSet()
@@ -80,9 +78,7 @@ class Chat(Displayed):
                 "Only a GGUF can be held to a JSON schema.", "Run %tune export, and chat with the export."
             )
         sampling = {name: getattr(options, name) for name in Sampling.model_fields}
-        self._sampling = Sampling.model_validate(
-            sampling | {"json_schema": _read_schema(options.json_schema)}
-        )
+        self._sampling = Sampling.model_validate(sampling | {"json_schema": read_schema(options.json_schema)})
         self._system = options.system
 
     def _messages(self) -> list[Message]:
@@ -145,19 +141,3 @@ class CellChat:
 def unload_chats() -> None:
     for conversation in _chats:
         conversation.close()
-
-
-def _read_schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
-    if not isinstance(given, str):
-        return given
-    try:
-        schema = json.loads(
-            given if given.lstrip().startswith("{") else Path(given).expanduser().read_bytes()
-        )
-    except (OSError, ValueError) as error:
-        raise TuneError(
-            f"Could not read the JSON schema: {error}", "Give a dict, JSON text or a JSON file."
-        ) from None
-    if not isinstance(schema, dict):
-        raise TuneError("The JSON schema is not an object.", 'A schema looks like {"type": "object", ...}.')
-    return schema

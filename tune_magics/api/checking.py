@@ -23,7 +23,7 @@ from tune_magics.specs.base import Example
 from tune_magics.specs.data import Finding, Problem
 from tune_magics.specs.findings import headline
 from tune_magics.specs.jobs import TokensJob
-from tune_magics.specs.options import CheckOptions
+from tune_magics.specs.options.data import CheckOptions
 from tune_magics.specs.tokens import TokenReport, TokenView
 from tune_magics.store.runs import Located, TokensFolder, write_examples
 from tune_magics.store.token_views import read_views
@@ -139,7 +139,9 @@ def check(options: CheckOptions) -> DataReport:
             f"Held out: {units.count(summary.rows, 'row')} of {summary.source}, {summary.skipped:,} skipped."
         )
     if options.fix:
-        notes.append(f"Wrote {units.count(write_fixed(data, options.fix), 'clean row')} to {options.fix}.")
+        notes.append(
+            f"Wrote {units.count(write_fixed(data, options.fix, held_out), 'clean row')} to {options.fix}."
+        )
     if not tokenised:
         notes.append("Add --model to see each row in tokens, with those that get loss marked.")
     return DataReport(data, tokenised, notes)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+from tune_magics import units
 from tune_magics.data import CheckedData, read_checked, sft_example, with_overlap
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.options import DataOptions
+from tune_magics.specs.findings import headline
+from tune_magics.specs.options.data import DataOptions
 from tune_magics.store.runs import Located
 
 
@@ -36,3 +38,9 @@ def nothing_to_learn(data: CheckedData) -> TuneError:
         f"{data.summary.source} has nothing to learn from: {lack}.",
         "Add a column of good answers, or name it with --columns prompt=...,response=...",
     )
+
+
+def skipped_notice(data: CheckedData) -> str:
+    summary = data.summary
+    errors = " ".join(headline(finding) for finding in summary.findings if finding.severity == "error")
+    return f"Skipped {units.count(summary.skipped, 'row')} of {summary.source}. {errors}"

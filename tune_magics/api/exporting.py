@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
@@ -17,15 +17,16 @@ from tune_magics.panels.markup import present
 from tune_magics.planning.hub import hub_environment
 from tune_magics.planning.llama import has_llama, require_llama
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.export import GgufFile, Verification
+from tune_magics.specs.export import GgufFile, Quant, Verification
 from tune_magics.specs.jobs import ExportJob
-from tune_magics.specs.options import ExportOptions
+from tune_magics.specs.options.export import ExportOptions
 from tune_magics.specs.resident import Load
 from tune_magics.store.files import replacing
 from tune_magics.store.runs import ExportFolder, RunFolder, cache_key, folder_for
 
 # Raise this when the same run and options would give other files, so that old exports are not reused.
 EXPORT_VERSION = 1
+COPY_MARKER = ".tune-export"
 
 
 class Export(Displayed):
@@ -82,13 +83,15 @@ class Export(Displayed):
 @verb(ExportOptions)
 def export(options: ExportOptions) -> Export:
     """Merge a run into its base model and write it as GGUF, verified, with an Ollama Modelfile."""
+    if isinstance(options.run, str) and options.run.lower() in get_args(Quant):
+        raise TuneError(f"{options.run} is a type, not a run.", f"Write --quant {options.run}.")
     run = trained_run(options.run, "export")
     folder = _find_or_create(run, options)
     cached = folder.is_complete
     with Live("export", run.id) as live:
         if not cached:
             complete(folder, hub_environment(run.job.model), live)
-        copy = options.out and _copy(folder.bundle, options.out, run.id, live)
+        copy = options.out and _copy(folder, options.out, live)
         result = Export(folder, copy, cached)
         live.finish("export", **result._values())
     mark_shown(result)
@@ -125,23 +128,28 @@ def _find_or_create(run: RunFolder, options: ExportOptions) -> ExportFolder:
     return folder
 
 
-def _copy(bundle: Path, out: Path, run_id: str, reporter: Reporter) -> Path:
-    """Copy the bundle into `out`. If that holds anything else, use a folder inside, so nothing is overwritten."""
-    files = sorted(path.relative_to(bundle) for path in bundle.rglob("*") if path.is_file())
-    with writing_to(out):
-        if out.is_relative_to("/content/drive") and not Path("/content/drive/MyDrive").is_dir():
-            raise TuneError(
-                f"Google Drive is not mounted, so {out} would be erased with this runtime.",
-                'Run: from google.colab import drive; drive.mount("/content/drive")',
-            )
-        card = out / "README.md"
-        is_this_runs = (
-            (out / "SHA256SUMS").exists() and card.exists() and run_id.encode() in card.read_bytes()
+def _copy(export: ExportFolder, out: Path, reporter: Reporter) -> Path:
+    """Copy the bundle into `out`, or into a folder inside if that holds anything else. Nothing is overwritten."""
+    if out.is_relative_to("/content/drive") and not Path("/content/drive/MyDrive").is_dir():
+        raise TuneError(
+            f"Google Drive is not mounted, so {out} would be erased with this runtime.",
+            'Run: from google.colab import drive; drive.mount("/content/drive")',
         )
-        if out.exists() and any(out.iterdir()) and not is_this_runs:
-            out /= run_id
-        for done, name in enumerate(files):
-            reporter.phase(f"Copying {name} to {out}", done, len(files))
-            with replacing(out / name) as scratch:
-                shutil.copy(bundle / name, scratch)
+    identity = f"{export.run.id}-{export.path.name}"
+    names = sorted(path.relative_to(export.bundle) for path in export.bundle.rglob("*") if path.is_file())
+    with writing_to(out):
+        marker = out / COPY_MARKER
+        if (
+            out.exists()
+            and any(out.iterdir())
+            and not (marker.exists() and marker.read_bytes() == identity.encode())
+        ):
+            out /= identity
+        out.mkdir(parents=True, exist_ok=True)
+        (out / COPY_MARKER).write_bytes(identity.encode())
+        for done, name in enumerate(names):
+            if not (out / name).exists():
+                reporter.phase(f"Copying {name} to {out}", done, len(names))
+                with replacing(out / name) as scratch:
+                    shutil.copy(export.bundle / name, scratch)
     return out

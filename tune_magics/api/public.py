@@ -2,7 +2,13 @@
 
 from tune_magics.api.chatting import Chat, chat
 from tune_magics.api.checking import DataReport, check
+from tune_magics.api.configuring import config
+from tune_magics.api.diagnosing import doctor
+from tune_magics.api.evaluating import evaluate
+from tune_magics.api.evaluation import Evaluation
 from tune_magics.api.exporting import Export, export
+from tune_magics.api.publishing import publish
+from tune_magics.api.recipes import recipe
 from tune_magics.api.run import Run
 from tune_magics.api.serving import Server, serve
 from tune_magics.api.tracking import runs, stop
@@ -13,12 +19,18 @@ __all__ = [
     "VERBS",
     "Chat",
     "DataReport",
+    "Evaluation",
     "Export",
     "Run",
     "Server",
     "chat",
     "check",
+    "config",
+    "doctor",
+    "evaluate",
     "export",
+    "publish",
+    "recipe",
     "runs",
     "serve",
     "stop",
@@ -27,6 +39,6 @@ __all__ = [
 
 VERBS = {
     REGISTERED[function].name: REGISTERED[function]
-    for function in (check, train, export, chat, serve, runs, stop)
+    for function in (check, config, train, evaluate, export, chat, serve, publish, recipe, runs, stop, doctor)
 }
 """By name, in the order in which people meet them."""

@@ -1,21 +1,14 @@
 """A training run, read from its folder."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tune_magics.api.waiting import wait_or_stop
+from tune_magics.api.following import follow_run, run_figure, show_run
 from tune_magics.errors import TuneError
 from tune_magics.jobs.batch import follow, request_stop
-from tune_magics.panels.display import Displayed, mark_shown
-from tune_magics.panels.job_view import JobView, train_view
-from tune_magics.panels.live import Live, job_values
-from tune_magics.panels.markup import present
+from tune_magics.panels.display import Displayed
 from tune_magics.specs.events import Status
 from tune_magics.store.runs import RunFolder, all_runs, find_run, home
-
-REUSED = "This run had already finished, so nothing was trained. --fresh trains it again."
 
 
 class Run(Displayed):
@@ -59,7 +52,7 @@ class Run(Displayed):
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Show the run until it ends, or for `timeout` seconds. Raises `TuneError` if it failed."""
-        self._follow(lambda: None, timeout)
+        follow_run(self, self._folder, lambda: None, timeout)
         return self
 
     def stop(self) -> "Run":
@@ -75,56 +68,15 @@ class Run(Displayed):
 
         return load_run(trained_run(self, "load"))
 
+    def plot(self) -> Any:
+        """The loss curves, as a matplotlib figure."""
+        return run_figure(self._folder)
+
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.status}>"
 
-    def _view(self, *remarks: str, following: bool = False) -> JobView:
-        view = train_view(self.id, self._job, self._folder.history, self.status)
-        if following and view.status == "running":
-            stopping = self._folder.stop_file.exists()
-            view = replace(view, hint="Saving and stopping." if stopping else "Interrupt to save and stop.")
-        return replace(view, notices=[*remarks, *view.notices])
-
     def _show(self) -> None:
-        present("job", "train", **job_values(self._view(REUSED) if self.cached else self._view()))
-
-    def _follow(self, start: Callable[[], None], timeout: float | None, *remarks: str) -> None:
-        with Live("train", self.id) as live:
-
-            def draw() -> None:
-                live.update(self._view(*remarks, following=True))
-
-            def start_and_follow() -> None:
-                start()
-                follow(self._folder, draw, timeout)
-
-            interrupted = wait_or_stop(self._folder, start_and_follow, draw)
-            # An early failure is told by its error alone.
-            if self._folder.history.plan or self.status != "failed":
-                live.finish("job", **job_values(live.unprinted(self._view())))
-                mark_shown(self)
-        if self.status == "failed":
-            raise self._folder.failure()
-        if interrupted and self.status != "succeeded":
-            raise self._stopped_error()
-        if interrupted:
-            raise TuneError(
-                f"Interrupted, but run {self.id} had just finished.", "The same command returns it at once."
-            )
-
-    def _stopped_error(self) -> TuneError:
-        step = self._folder.history.saved_step
-        if self.status == "running":
-            return TuneError(
-                f"Run {self.id} is still saving, and will then stop.", "%tune runs shows when it has."
-            )
-        if step is None:
-            return TuneError("Training was stopped before its first step.", "Run this again to start it.")
-        return TuneError(
-            f"Training was stopped, and is saved at step {step:,}.",
-            "Run this again to resume. To use it as it is: %tune export, %tune chat, "
-            f"or run = tune_magics.runs()[0] (its id is {self.id}).",
-        )
+        show_run(self._folder, self.cached)
 
 
 def run_folder(reference: object) -> RunFolder:

@@ -8,7 +8,7 @@ from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import Displayed
 from tune_magics.panels.markup import present
-from tune_magics.specs.options import ServeOptions
+from tune_magics.specs.options.chat import ServeOptions
 
 # Keeps a server alive when its cell's result is not assigned, and lets the same cell find it again.
 _servers: dict[tuple[Target, str, int, str], "Server"] = {}

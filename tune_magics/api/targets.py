@@ -11,7 +11,7 @@ from tune_magics.panels.live import Live
 from tune_magics.planning.hub import hub_environment
 from tune_magics.planning.llama import has_llama, require_llama
 from tune_magics.specs.model import ModelRef
-from tune_magics.specs.options import ChatOptions, TargetOptions
+from tune_magics.specs.options.chat import ChatOptions, TargetOptions
 from tune_magics.specs.resident import Load
 from tune_magics.store.runs import RunFolder
 

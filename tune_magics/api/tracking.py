@@ -5,7 +5,7 @@ from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import Displayed
 from tune_magics.panels.markup import present
-from tune_magics.specs.options import Options, RunOptions
+from tune_magics.specs.options.common import Options, RunOptions
 from tune_magics.store.runs import all_runs, home
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tune_magics import units
+from tune_magics.api.asked import as_written
 from tune_magics.api.chatting import unload_chats
-from tune_magics.api.datasets import learnable, nothing_to_learn, read_data
+from tune_magics.api.datasets import learnable, nothing_to_learn, read_data, skipped_notice
+from tune_magics.api.following import follow_run, stopped_error
 from tune_magics.api.run import Run
 from tune_magics.api.verb import verb
 from tune_magics.data import CheckedData, require_trainable, split_indices
@@ -22,8 +23,9 @@ from tune_magics.planning.hub import hub_environment, resolve_model
 from tune_magics.specs.findings import headline
 from tune_magics.specs.jobs import TrainJob
 from tune_magics.specs.model import ModelRef
-from tune_magics.specs.options import Hyperparameters, TrainOptions
+from tune_magics.specs.options.training import Hyperparameters, TrainOptions
 from tune_magics.store.files import replacing
+from tune_magics.store.registry import register
 from tune_magics.store.runs import RunFolder, cache_key, create_home, folder_for, home, write_examples
 
 # Raise this when the same options and data would train another model, so that old runs are not reused.
@@ -59,9 +61,9 @@ def train(options: TrainOptions) -> Run:
     if options.background:
         start()
         return run
-    run._follow(start, None, *remarks)
+    follow_run(run, folder, start, None, *remarks)
     if run.status == "stopped":
-        raise run._stopped_error()
+        raise stopped_error(folder)
     return run
 
 
@@ -79,6 +81,9 @@ def _find_or_create(
         data=data.summary.source,
         data_digest=data.digest,
         notices=tuple(_notices(data, held_out)),
+        license=options.license,
+        classification=options.classification,
+        asked=as_written(options),
     )
     key = cache_key(
         TRAINING_VERSION,
@@ -87,6 +92,7 @@ def _find_or_create(
         [model.name, model.revision, options.trust_remote_code],
         # Without its defaults, the key survives a release that adds an option.
         [job.settings.model_dump(exclude_defaults=True), options.max_length],
+        [options.license, options.classification],
     )
     with writing_to(home()):
         create_home()
@@ -95,6 +101,9 @@ def _find_or_create(
             if not folder.path.exists():
                 with replacing(folder.path) as scratch:
                     _fill(RunFolder(scratch), job, options, data, held_out)
+            elif folder.status in ("stopped", "failed") and folder.job != job:
+                folder.write_job(job)  # What is outside the key may differ, such as checkpoint_every.
+            register(folder)
         folder.mark_used()
     return folder
 
@@ -122,13 +131,7 @@ def _fill(
 
 def _notices(data: CheckedData, held_out: CheckedData | None) -> list[str]:
     notices = host_notices(current_host(), likely_device(), str(home()))
-    for part in filter(None, (data, held_out)):
-        summary = part.summary
-        if summary.skipped:
-            errors = " ".join(
-                headline(finding) for finding in summary.findings if finding.severity == "error"
-            )
-            notices.append(f"Skipped {units.count(summary.skipped, 'row')} of {summary.source}. {errors}")
+    notices += [skipped_notice(part) for part in (data, held_out) if part and part.summary.skipped]
     if warnings := [headline(finding) for finding in data.summary.findings if finding.severity == "warning"]:
         notices.append(" ".join([*warnings, "%tune check has the details."]))
     if data.summary.kind in WHAT_IS_LEARNED:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
-from tune_magics.specs.options import Options
+from tune_magics.specs.options.common import Options
 from tune_magics.specs.validation import OptionsT, positional_names, validate
 
 Arguments = ParamSpec("Arguments")
@@ -24,21 +24,26 @@ REGISTERED: dict[Callable[..., Any], Verb] = {}
 
 
 def verb(
-    model: Callable[Arguments, OptionsT],
+    model: Callable[Arguments, OptionsT], name: str | None = None
 ) -> Callable[[Callable[[OptionsT], Result]], Callable[Arguments, Result]]:
-    """The function takes the model's fields as its arguments, for type checkers as well as at run time."""
+    """The function takes the model's fields as its arguments, for type checkers as well as at run time.
+
+    `name` is the verb on a command line, where that is not the function's own name.
+    """
     options = cast(type[OptionsT], model)
     positional = positional_names(options)
 
     def decorate(run: Callable[[OptionsT], Result]) -> Callable[Arguments, Result]:
-        name, summary = run.__name__, inspect.getdoc(run) or ""
+        own_name, summary = run.__name__, inspect.getdoc(run) or ""
 
         def function(*args: Any, **named: Any) -> Result:
             mistakes = [f"{key} is given twice." for key in positional[: len(args)] if key in named]
             if len(args) > len(positional):
-                mistakes.append(f"{name} takes {len(positional)} values by position; name the others.")
+                mistakes.append(f"{own_name} takes {len(positional)} values by position; name the others.")
             return run(
-                validate(name, options, dict(zip(positional, args, strict=False)) | named, mistakes=mistakes)
+                validate(
+                    own_name, options, dict(zip(positional, args, strict=False)) | named, mistakes=mistakes
+                )
             )
 
         fields = sorted(options.model_fields.items(), key=lambda field: field[0] not in positional)
@@ -53,11 +58,11 @@ def verb(
             )
             for key, field in fields
         ]
-        function.__name__ = function.__qualname__ = name
+        function.__name__ = function.__qualname__ = own_name
         function.__module__ = "tune_magics"
         function.__doc__ = "\n".join([summary, "", *(f"{key}: {field.description}" for key, field in fields)])
         function.__dict__["__signature__"] = inspect.signature(run).replace(parameters=parameters)
-        REGISTERED[function] = Verb(name, summary, options, run)
+        REGISTERED[function] = Verb(name or own_name, summary, options, run)
         return function
 
     return decorate

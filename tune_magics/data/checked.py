@@ -98,11 +98,12 @@ def first_errors(log: ProblemLog) -> str:
     )
 
 
-def write_fixed(data: CheckedData, out: Path) -> int:
+def write_fixed(data: CheckedData, out: Path, held_out: CheckedData | None = None) -> int:
     """Write the usable examples as JSONL, each once, and give their number."""
     out = out.expanduser()
+    read = [*data.paths, *(held_out.paths if held_out else ())]
     with writing_to(out):
-        if out.exists() and any(path.exists() and out.samefile(path) for path in data.paths):
+        if out.exists() and any(path.exists() and out.samefile(path) for path in read):
             raise TuneError(
                 f"{out} is the data itself, which is never changed.", "Give --fix another file name."
             )

@@ -22,10 +22,18 @@ def ensure_running(folder: JobFolder, environment: Mapping[str, str]) -> None:
         folder.stop_file.unlink(missing_ok=True)
         previous = folder.history.started
         process = spawn("main", str(folder.path), log_file=folder.log_file, environment=environment)
-        while folder.history.started is previous:
-            if process.returncode is not None and folder.history.started is previous:
-                raise folder.silent_failure()
-            time.sleep(0.02)
+
+        def await_start() -> None:
+            while folder.history.started is previous:
+                if process.returncode is not None and folder.history.started is previous:
+                    raise folder.silent_failure()
+                time.sleep(0.02)
+
+        try:
+            await_start()
+        except KeyboardInterrupt:
+            await_start()  # Until it holds its lock, the worker could not be told apart from a dead one.
+            raise
 
 
 def follow(folder: JobFolder, on_poll: Callable[[], None], timeout: float | None = None) -> None:

@@ -1,6 +1,5 @@
 """A worker that keeps a model loaded, behind a pipe. It ends when the pipe closes, so never outlives the kernel."""
 
-import itertools
 import os
 import queue
 import subprocess
@@ -16,7 +15,7 @@ from tune_magics.errors import TuneError
 from tune_magics.jobs.process import spawn
 from tune_magics.specs.base import Message, Reporter, Spec
 from tune_magics.specs.events import Ended, Phase
-from tune_magics.specs.options import Sampling
+from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.resident import Answered, Ask, Load, Piece, Ready, Reply
 from tune_magics.store.job_folder import unexplained_exit
 
@@ -31,7 +30,7 @@ class Resident:
         )
         self._failures: list[TuneError] = []
         self.close = weakref.finalize(self, _end, self._process, self._log_file, self._failures)
-        self._ids = itertools.count(1)
+        self._latest_id = 0
         # Read by a thread, so that an interrupt never lands in the middle of a line.
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_read, args=(self._process.stdout, self._replies), daemon=True).start()
@@ -50,22 +49,33 @@ class Resident:
         return self.close.alive and self._process.returncode is None
 
     def ask(self, messages: list[Message], sampling: Sampling) -> Iterator[Piece | Answered]:
-        """Leaving the iterator early cancels the answer."""
-        request = Ask(id=next(self._ids), messages=messages, sampling=sampling)
-        self._send(request)
+        """Leaving the iterator early, or asking something else, cancels the answer."""
+        request_id = self._request(messages, sampling)
         try:
-            while isinstance(reply := self._receive(request.id), Piece):
+            while request_id == self._latest_id:
+                reply = self._receive(request_id)
+                assert isinstance(reply, Piece | Answered)
                 yield reply
+                if isinstance(reply, Answered):
+                    return
         except BaseException:
-            self._send(Ask(id=next(self._ids)))
+            if request_id == self._latest_id:
+                self._request([], None)
             raise
-        assert isinstance(reply, Answered)
-        yield reply
+
+    def _request(self, messages: list[Message], sampling: Sampling | None) -> int:
+        self._latest_id += 1
+        self._send(Ask(id=self._latest_id, messages=messages, sampling=sampling))
+        return self._latest_id
 
     def _send(self, request: Spec) -> None:
         assert self._process.stdin is not None
+        try:
+            line = request.model_dump_json().encode() + b"\n"
+        except ValueError:
+            raise TuneError("The message holds bytes that are not valid text.", "Send it as UTF-8.") from None
         with suppress(OSError, ValueError):  # A dead worker is reported by the next read.
-            self._process.stdin.write(request.model_dump_json().encode() + b"\n")
+            self._process.stdin.write(line)
             self._process.stdin.flush()
 
     def _receive(self, request_id: int) -> Phase | Ready | Piece | Answered:

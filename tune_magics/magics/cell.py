@@ -9,6 +9,7 @@ from tune_magics.errors import TuneError
 from tune_magics.flags import Command
 from tune_magics.specs.validation import flag
 
+FREE_TEXT = ("system", "columns", "regex")
 OPENS_WITH_OPTION = re.compile(r"(\s*#.*\n)*\s*[a-z][\w-]*:(\s|$)")
 
 
@@ -50,6 +51,12 @@ def _yaml_options(body: str) -> dict[str, Any]:
     names = [key.value.replace("-", "_") for key, _ in root.value]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise TuneError(f"The cell's body gives {repeated} twice.", "Keep one of them.")
+    for name, (_, node) in zip(names, root.value, strict=True):
+        is_bare_text = name in FREE_TEXT and isinstance(node, yaml.ScalarNode) and not node.style
+        if is_bare_text and re.match(r"[ \t]*#", body[node.end_mark.index :]):
+            raise TuneError(
+                f"YAML would end {name} at its #, and drop the rest.", "Put quotes around the text."
+            )
     return {
         name: value
         for name, value in zip(names, options.values(), strict=True)

@@ -7,7 +7,7 @@ from tune_magics.api.chatting import CellChat
 from tune_magics.magics.cell import with_body
 from tune_magics.magics.line import split_words, with_variables
 from tune_magics.panels.display import show_unless_shown
-from tune_magics.specs.options import ChatOptions
+from tune_magics.specs.options.chat import ChatOptions
 
 PROGRAM = "%tune"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_magics.errors import TuneError
-from tune_magics.flags import Command, subject_of
+from tune_magics.flags import Command
 from tune_magics.specs.validation import did_you_mean, flag
 
 
@@ -31,7 +31,7 @@ def split_words(line: str) -> list[str]:
 
 
 def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
-    """`$name` as a whole value is that variable. Data, runs and exports need no `$`."""
+    """`$name` as a whole value is that variable. Data, runs, exports and scorers need no `$`."""
     values, mistakes = dict(command.values), list(command.mistakes)
     for option, value in command.values.items():
         if not isinstance(value, str) or option == "message":
@@ -44,7 +44,11 @@ def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
                     f"{flag(option)}: there is no variable {value[1:]}.{did_you_mean(value[1:], variables)}"
                 )
                 values[option] = None
-        elif option in (subject_of(command.verb), "val") and value in variables:
+        elif value[:1] + value[-1:] == "{}" and value[1:-1] in variables and option != "system":
+            mistakes.append(f"{flag(option)}: write ${value[1:-1]} for the variable, in place of {value}.")
+        elif option == "scorer" and value in variables:
+            values[option] = variables[value]
+        elif option in ("data", "val", "run", "target") and value in variables:
             # A file wins over a variable that only holds text. A folder named data does not hide a DataFrame.
             held = variables[value]
             if not callable(held) and not (isinstance(held, str | Path) and Path(value).exists()):

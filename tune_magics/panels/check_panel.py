@@ -6,15 +6,14 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tune_magics.panels.display import display_mode
 from tune_magics.panels.markup import fragment, present
+from tune_magics.panels.row_browser import show_rows
 from tune_magics.specs.base import Example
 from tune_magics.specs.data import DataSummary, Finding, Problem
 from tune_magics.specs.tokens import TokenReport, TokenView
 
-ALL_ROWS = ""
 SHOWN_CHARACTERS = 4000
 SHOWN_TOKENS = 3000
 KIND_NAMES = {
@@ -99,25 +98,11 @@ def show_check(view: CheckView) -> None:
     browsable = display_mode() == "widget"
     present("check", "check", view=view, row=view.row(0), browsable=browsable, shown_tokens=SHOWN_TOKENS)
     if browsable:
-        from IPython.display import display
-
-        display(_browser(view))
-
-
-def _browser(view: CheckView) -> Any:
-    from tune_magics.panels.widgets import RowsWidget
-
-    def page(code: str, position: int) -> dict[str, Any]:
-        indices = range(view.summary.rows) if code == ALL_ROWS else view.flagged[code]
-        position = min(max(position, 0), len(indices) - 1)
-        html = fragment("row.html", row=view.row(indices[position]), shown_tokens=SHOWN_TOKENS)
-        return {"filter": code, "position": position, "total": len(indices), "html": html}
-
-    def turn_to(request: dict[str, Any]) -> None:
-        widget.page = page(request["filter"], int(request["position"]))
-
-    filters = [(ALL_ROWS, "All rows")] + [
-        (f.code, f.title) for f in view.findings if view.flagged.get(f.code)
-    ]
-    widget = RowsWidget(turn_to, filters=filters, page=page(ALL_ROWS, 0))
-    return widget
+        groups = {"All rows": range(view.summary.rows)} | {
+            f.title: view.flagged.get(f.code, ()) for f in view.findings
+        }
+        show_rows(
+            "check",
+            groups,
+            lambda index: fragment("row.html", row=view.row(index), shown_tokens=SHOWN_TOKENS),
+        )

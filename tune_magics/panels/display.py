@@ -45,13 +45,15 @@ class Slot:
     def show(self, content: Any) -> None:
         from IPython.display import display
 
-        raw = isinstance(content, Page)
-        if raw:
-            content = {"text/plain": content.text, "text/html": content.html}
-        if self._handle is None:
-            self._handle = display(content, raw=raw, display_id=True)
+        if isinstance(content, Page):
+            data, metadata = {"text/plain": content.text, "text/html": content.html}, {}
         else:
-            self._handle.update(content, raw=raw)
+            # Handed the widget itself, ipywidgets 7 (on Colab) would display it without the id that updates need.
+            data, metadata = content._repr_mimebundle_()
+        if self._handle is None:
+            self._handle = display(data, metadata=metadata, raw=True, display_id=True)
+        else:
+            self._handle.update(data, metadata=metadata, raw=True)
 
     def clear(self) -> None:
         if self._handle is not None:

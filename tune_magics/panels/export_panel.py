@@ -42,7 +42,7 @@ def export_values(
         "plot": size_quality_plot(files) if compared and display_mode() != "text" else None,
         "notices": notices,
         "facts": facts,
-        "hint": "Next: %tune chat, or %tune serve." if files else "",
+        "hint": "Next: %tune chat, or %tune serve." if check else "",
     }
 
 

@@ -48,7 +48,7 @@ def train_view(run_id: str, job: TrainJob, history: History, status: Status) -> 
         fields = {"activity": "No step was taken", "fraction": 0.0}
     hints = {
         "running": "It trains in the background. run.wait() follows it, and %tune stop saves and stops it.",
-        "succeeded": "Next: %tune export, or %tune chat.",
+        "succeeded": "Next: %tune eval, %tune export or %tune chat.",
     }
     return JobView(
         verb="train",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_magics import units
-from tune_magics.panels.display import Page, Slot, display_mode
+from tune_magics.panels.display import Page, Slot, current_shell, display_mode
 from tune_magics.specs.findings import headline, place
 
 STATIC = Path(__file__).parent / "static"
@@ -31,6 +31,7 @@ def _environment() -> Any:
         "place": place,
         "headline": headline,
         "markdown": _markdown,
+        "commands": in_host_words,
     }
     return environment
 
@@ -46,6 +47,11 @@ def fragment(template: str, **values: Any) -> str:
 
 def as_text(name: str, **values: Any) -> str:
     return printable(fragment(f"{name}.txt", **values).rstrip())
+
+
+def in_host_words(advice: str) -> str:
+    """Outside IPython, name the shell command in place of the magic."""
+    return advice if current_shell() else re.sub(r"(?<!%)%tune ", "tune-magics ", advice)
 
 
 def printable(text: str) -> str:

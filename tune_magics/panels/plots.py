@@ -11,6 +11,10 @@ GREY, BLUE, ORANGE = "#8a8f98", "#4f7df3", "#e8833a"
 
 
 def loss_plot(curve: dict[str, Any]) -> str:
+    return _data_uri(loss_axes(curve))
+
+
+def loss_axes(curve: dict[str, Any]) -> Any:
     axes = _axes("step", "loss")
     axes.plot(
         *zip(*curve["train"], strict=True),
@@ -32,7 +36,7 @@ def loss_plot(curve: dict[str, Any]) -> str:
     axes.set_ylim(bottom=0)
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(frameon=False, labelcolor=GREY, fontsize=9)
-    return _data_uri(axes)
+    return axes
 
 
 def size_quality_plot(files: Sequence[GgufFile]) -> str:

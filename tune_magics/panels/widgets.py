@@ -36,7 +36,8 @@ class JobWidget(PanelWidget):
 
 class RowsWidget(PanelWidget):
     _esm = _built("rows.js")
-    filters = traitlets.List[tuple[str, str]]().tag(sync=True)
+    verb = traitlets.Unicode().tag(sync=True)
+    filters = traitlets.List[str]().tag(sync=True)
     page = traitlets.Dict().tag(sync=True)
 
 

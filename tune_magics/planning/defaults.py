@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tune_magics import units
 from tune_magics.errors import TuneError
-from tune_magics.specs.options import Hyperparameters, Precision, Tuning
+from tune_magics.specs.options.training import Hyperparameters, Precision, Tuning
 from tune_magics.specs.plan import Device, ModelShape, TrainPlan
 
 DEFAULT_MODELS = {

@@ -45,6 +45,11 @@ def hub_environment(model: ModelRef) -> dict[str, str]:
 
 
 def _local_model(folder: Path) -> ModelRef:
+    if (folder / "adapter_config.json").exists():
+        raise TuneError(
+            f"{folder} is an adapter, not a whole model.",
+            "Merge it first with %tune export --quant none --merged, and give the merged folder.",
+        )
     if not (folder / "config.json").exists():
         raise TuneError(
             f"{folder} is not a model folder: it has no config.json.",

@@ -57,12 +57,32 @@ class Step(Spec, frozen=True):
     elapsed: float
     progress: float
     """The share of the schedule that is done."""
+    memory_bytes: int | None = None
+    """The most that the worker has held on its device so far."""
+    measures: dict[str, float] = {}
+    """What the method adds to the loss, such as `margin`, `accuracy` or `reward.exact`."""
 
 
 class Validated(Spec, frozen=True):
     type: Literal["validated"] = "validated"
     step: int
     loss: float
+    measures: dict[str, float] = {}
+
+
+class Sample(Spec, frozen=True):
+    prompt: str
+    answer: str
+    expected: str | None = None
+    reward: float | None = None
+
+
+class Probed(Spec, frozen=True):
+    """What the model answers after this step. At step 0 it is the model before training."""
+
+    type: Literal["probed"] = "probed"
+    step: int
+    samples: tuple[Sample, ...]
 
 
 class Saved(Spec, frozen=True):
@@ -80,5 +100,6 @@ class Ended(Spec, frozen=True):
 
 
 Event = Annotated[
-    Started | Phase | Notice | Planned | Began | Step | Validated | Saved | Ended, Field(discriminator="type")
+    Started | Phase | Notice | Planned | Began | Step | Validated | Probed | Saved | Ended,
+    Field(discriminator="type"),
 ]

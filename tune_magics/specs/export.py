@@ -6,6 +6,8 @@ from typing import Literal
 from tune_magics.specs.base import Spec
 
 Quant = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"]
+Classification = Literal["public", "internal", "confidential", "restricted"]
+"""From the least to the most sensitive."""
 
 
 class Verification(Spec, frozen=True):

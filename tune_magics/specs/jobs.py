@@ -1,14 +1,14 @@
 """What a worker is asked to do: the `job.json` in its folder."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from tune_magics.specs.base import Spec
-from tune_magics.specs.export import Quant
+from tune_magics.specs.export import Classification, Quant
 from tune_magics.specs.model import ModelRef
-from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.options.training import Hyperparameters
 
 FORMAT_VERSION = 1
 
@@ -17,18 +17,26 @@ class StoredJob(Spec, frozen=True):
     format: int = FORMAT_VERSION
 
 
-class RenderingJob(StoredJob, frozen=True):
+class ModelJob(StoredJob, frozen=True):
     model: ModelRef
-    max_length: int | None
     trust_remote_code: bool
 
 
-class TokensJob(RenderingJob, frozen=True):
+class TokensJob(ModelJob, frozen=True):
     kind: Literal["tokens"] = "tokens"
+    max_length: int | None
 
 
-class TrainJob(RenderingJob, frozen=True):
+class Parent(Spec, frozen=True):
+    """The run that another one continues."""
+
+    id: str
+    step: int
+
+
+class TrainJob(ModelJob, frozen=True):
     kind: Literal["train"] = "train"
+    max_length: int | None
     name: str
     settings: Hyperparameters
     checkpoint_every: int | None
@@ -37,6 +45,24 @@ class TrainJob(RenderingJob, frozen=True):
     data_digest: str
     notices: tuple[str, ...]
     """What the check of the data found."""
+    parent: Parent | None = None
+    license: str | None = None
+    classification: Classification | None = None
+    asked: dict[str, Any] = {}
+    """The options as given, but for the defaults. What cannot be written down, such as a DataFrame, is None."""
+
+
+class AnswersJob(ModelJob, frozen=True):
+    kind: Literal["answers"] = "answers"
+    run: Path | None
+    """None: `model` as it is."""
+    untrained: bool
+    gguf: Path | None
+    generate: bool
+    max_tokens: int | None
+    labels: tuple[str, ...]
+    """To score by likelihood."""
+    labels_if_quick: bool
 
 
 class ExportJob(StoredJob, frozen=True):
@@ -49,4 +75,4 @@ class ExportJob(StoredJob, frozen=True):
     converter: Path | None
 
 
-Job = Annotated[TokensJob | TrainJob | ExportJob, Field(discriminator="kind")]
+Job = Annotated[TokensJob | TrainJob | AnswersJob | ExportJob, Field(discriminator="kind")]

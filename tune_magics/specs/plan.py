@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tune_magics.specs.base import Spec
-from tune_magics.specs.options import Precision, Tuning
+from tune_magics.specs.options.training import Precision, Tuning
 
 
 class Device(Spec, frozen=True):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tune_magics.specs.base import Message, Spec
 from tune_magics.specs.events import Ended, Phase
-from tune_magics.specs.options import Sampling
+from tune_magics.specs.options.chat import Sampling
 
 USUAL_CONTEXT = 4096
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tune_magics.errors import TuneError
-from tune_magics.specs.options import Options
+from tune_magics.specs.options.common import Options
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 

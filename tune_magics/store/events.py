@@ -15,6 +15,7 @@ from tune_magics.specs.events import (
     Notice,
     Phase,
     Planned,
+    Probed,
     Saved,
     Started,
     Step,
@@ -66,6 +67,7 @@ class History:
     began: Began | None = None
     steps: list[Step] = field(default_factory=list)
     validations: list[Validated] = field(default_factory=list)
+    probes: list[Probed] = field(default_factory=list)
     saved_step: int | None = None
     ended: Ended | None = None
     _offset: int = 0
@@ -100,10 +102,13 @@ class History:
                 self.began = event
                 self.steps = [step for step in self.steps if step.step <= event.step]
                 self.validations = [point for point in self.validations if point.step <= event.step]
+                self.probes = [probed for probed in self.probes if probed.step <= event.step]
             case Step():
                 self.steps.append(event)
             case Validated():
                 self.validations = [point for point in self.validations if point.step < event.step] + [event]
+            case Probed():
+                self.probes = [probed for probed in self.probes if probed.step < event.step] + [event]
             case Saved():
                 self.saved_step = event.step
             case Ended():

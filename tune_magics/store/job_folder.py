@@ -11,6 +11,7 @@ from tune_magics.errors import TuneError, disk_full_error
 from tune_magics.specs.events import Status
 from tune_magics.specs.jobs import FORMAT_VERSION, Job
 from tune_magics.store.events import History
+from tune_magics.store.files import replacing
 
 NEARLY_FULL_BYTES = 5_000_000
 
@@ -28,8 +29,8 @@ class JobFolder:
         self._history = History(self.events_file)
 
     def write_job(self, job: Job) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.job_file.write_text(job.model_dump_json(indent=1), encoding="utf-8")
+        with replacing(self.job_file) as scratch:
+            scratch.write_text(job.model_dump_json(indent=1), encoding="utf-8")
 
     def read_job(self) -> Job:
         try:

@@ -9,6 +9,7 @@ from tune_magics.specs.base import Example, Reporter
 from tune_magics.store.runs import Located
 from tune_magics.worker.chat_format import build_chat_format
 from tune_magics.worker.rendering import Renderer, Row, TemplateRefusal, TokenSequence
+from tune_magics.worker.typed_tokens import opens_with_reasoning
 
 LONGEST_TEXT_WINDOW = 2048
 
@@ -44,7 +45,7 @@ def renderer_for(tokenizer: Any, located: Sequence[Located]) -> Renderer:
     chat_format = build_chat_format(
         tokenizer,
         system=systems.pop() if len(systems) == 1 else None,
-        thinking=any("</think>" in turn["content"] or turn.get("reasoning_content") for turn in answers),
+        thinking=any(opens_with_reasoning(turn) or turn.get("reasoning_content") for turn in answers),
         tools=any("tools" in example for _, _, example in located)
         or any("tool_calls" in turn for turn in answers),
     )

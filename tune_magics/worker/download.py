@@ -15,20 +15,13 @@ from tune_magics.specs.base import Reporter
 from tune_magics.specs.model import ModelRef
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "README.md"]
+NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 WEIGHT_FILES = ["model*.safetensors"]
 
 
 def model_folder(model: ModelRef, reporter: Reporter, *, weights: bool = True) -> Path:
     """Without `weights`, only the config and the tokenizer are fetched."""
-    if model.local:
-        if resolve_model(model.name).revision != model.revision:
-            raise TuneError(
-                f"The model in {model.name} has changed since this run was trained on it.",
-                "Put the original files back, or train again.",
-            )
-        folder = Path(model.name)
-    else:
-        folder = _cached(model, weights) or _download(model, reporter, weights)
+    folder = _local(model) if model.local else _from_hub(model, reporter, WEIGHT_FILES if weights else [])
     if weights and not _has_weights(folder):
         raise TuneError(
             f"{model.name} has no complete set of safetensors weights.",
@@ -37,16 +30,36 @@ def model_folder(model: ModelRef, reporter: Reporter, *, weights: bool = True) -
     return folder
 
 
-def _cached(model: ModelRef, weights: bool) -> Path | None:
+def _local(model: ModelRef) -> Path:
+    folder = Path(model.name)
+    if not (folder / "config.json").exists() or resolve_model(model.name).revision != model.revision:
+        raise TuneError(
+            f"The model in {model.name} has changed or moved since this run was trained on it.",
+            "Put the original files back there, or train again.",
+        )
+    return folder
+
+
+def _from_hub(model: ModelRef, reporter: Reporter, weights: list[str]) -> Path:
     try:
-        folder = _snapshot(model, weights, local_files_only=True)
+        return _cached(model, SMALL_FILES, weights) or _download(model, reporter, SMALL_FILES + weights)
+    except TuneError:
+        # A copy that transformers downloaded lacks the README, but has all that matters.
+        if folder := _cached(model, NEEDED_FILES, weights):
+            return folder
+        raise
+
+
+def _cached(model: ModelRef, small: list[str], weights: list[str]) -> Path | None:
+    try:
+        folder = _snapshot(model, small + weights, local_files_only=True)
     except OSError:
         return None
     complete = (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
     return folder if complete and (_has_weights(folder) or not weights) else None
 
 
-def _download(model: ModelRef, reporter: Reporter, weights: bool) -> Path:
+def _download(model: ModelRef, reporter: Reporter, patterns: list[str]) -> Path:
     label = f"Downloading {model.name}"
     byte_bars: list[Any] = []
 
@@ -64,11 +77,10 @@ def _download(model: ModelRef, reporter: Reporter, weights: bool) -> Path:
 
     reporter.phase(label)
     with hub_errors(model.name):
-        return _snapshot(model, weights, tqdm_class=ReportingBar)
+        return _snapshot(model, patterns, tqdm_class=ReportingBar)
 
 
-def _snapshot(model: ModelRef, weights: bool, **options: Any) -> Path:
-    patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
+def _snapshot(model: ModelRef, patterns: list[str], **options: Any) -> Path:
     folder = snapshot_download(
         model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options
     )

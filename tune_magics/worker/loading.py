@@ -16,8 +16,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tune_magics.errors import TuneError
 from tune_magics.planning.defaults import choose_precision
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.jobs import RenderingJob
-from tune_magics.specs.options import Precision, Tuning
+from tune_magics.specs.jobs import ModelJob
+from tune_magics.specs.options.training import Precision, Tuning
 from tune_magics.specs.plan import Device, ModelShape
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.download import model_folder
@@ -51,7 +51,7 @@ def has_bitsandbytes() -> bool:
     return importlib.util.find_spec("bitsandbytes") is not None
 
 
-def load_config(folder: Path, job: RenderingJob) -> Any:
+def load_config(folder: Path, job: ModelJob) -> Any:
     stored = json.loads((folder / "config.json").read_bytes())
     model_type = stored.get("model_type")
     if model_type not in CONFIG_MAPPING_NAMES and not (job.trust_remote_code and "auto_map" in stored):
@@ -95,7 +95,7 @@ def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
     )
 
 
-def load_tokenizer(folder: Path, job: RenderingJob) -> Any:
+def load_tokenizer(folder: Path, job: ModelJob) -> Any:
     if not any(
         (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
     ):

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tune_magics.specs.events import Ended, Started
+from tune_magics.store.evaluations import AnswersFolder
 from tune_magics.store.events import EventWriter
 from tune_magics.store.files import remove_partial_writes
 from tune_magics.store.job_folder import JobFolder
@@ -29,6 +30,10 @@ def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
             from tune_magics.worker.token_check import check_tokens
 
             check_tokens(TokensFolder(folder.path), events)
+        case "answers":
+            from tune_magics.worker.answering.job import answer_rows
+
+            answer_rows(AnswersFolder(folder.path), events)
         case "export":
             from tune_magics.worker.export_job import export
 

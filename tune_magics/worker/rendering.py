@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Example, Message
 from tune_magics.specs.model import ChatFormat
-from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern
+from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern, without_stray_think
 
 ANCHOR = "\ufdd1"  # A Unicode noncharacter, so no one's text holds it.
 
@@ -87,6 +87,7 @@ class Renderer:
         if "middle" in example:
             return [self._fill_in_turn(as_text(self.special_pattern, example))]
         messages, tools = as_text(self.special_pattern, [example["messages"], example.get("tools")])
+        messages = list(map(without_stray_think, messages))
         try:
             return self._chat_turns(messages, tools)
         except TemplateRefusal:

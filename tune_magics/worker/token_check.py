@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import TokensJob
-from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.options.training import Hyperparameters
 from tune_magics.specs.tokens import TokenReport
 from tune_magics.store.runs import TokensFolder, read_examples
 from tune_magics.store.token_views import write_views

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tune_magics.specs.data import Finding, Problem, Severity
 from tune_magics.worker.corpus import Rendered
 from tune_magics.worker.rendering import Renderer
+from tune_magics.worker.typed_tokens import has_stray_think
 
 SHOWN_PROBLEMS = 5
 
@@ -45,6 +46,18 @@ KINDS = {
         "They are trained as plain characters, but llama.cpp and Ollama read them as control tokens.",
         "Remove them. The template adds the real ones.",
     ),
+    "stray-think": Kind(
+        "warning",
+        "An answer has </think> but does not open with <think>",
+        "The tag is trained as plain characters, and what comes before it as part of the answer.",
+        "If that is reasoning, start the answer with <think>.",
+    ),
+    "reasoning-dropped": Kind(
+        "warning",
+        "The model's template leaves reasoning out",
+        "Only the answers of these rows are trained.",
+        "Choose a reasoning model such as Qwen3, or put the reasoning into the answer's text.",
+    ),
     "special-token-in-text": Kind(
         "warning",
         "The model's special tokens appear in plain text",
@@ -61,7 +74,7 @@ class TokenFindings:
     flagged: dict[str, list[int]]
 
 
-def typed_special_token(renderer: Renderer, row: Rendered) -> str | None:
+def _typed_special_token(renderer: Renderer, row: Rendered) -> str | None:
     found = renderer.special_pattern.search(json.dumps(row.example, ensure_ascii=False))
     return found[0] if found else None
 
@@ -98,5 +111,17 @@ def _faults(renderer: Renderer, row: Rendered, max_length: int) -> Iterator[tupl
     elif row.length > max_length and not is_text:
         code = "stop-cut-off" if row.within(max_length) else "answer-cut-off"
         yield code, f"The row has {row.length:,} tokens and the limit is {max_length:,}."
-    if token := typed_special_token(renderer, row):
+    turns = row.example.get("messages", ())
+    if any(map(has_stray_think, turns)):
+        yield "stray-think", "The answer contains </think>."
+    reasoning = next(
+        (turn["reasoning_content"].split() for turn in turns if turn.get("reasoning_content")), None
+    )
+    if reasoning and row.sequences:
+        rendered = " ".join(
+            " ".join(renderer.tokenizer.decode(list(part.ids)) for part in row.sequences).split()
+        )
+        if " ".join(reasoning[:8]) not in rendered:
+            yield "reasoning-dropped", "The row has reasoning_content."
+    if token := _typed_special_token(renderer, row):
         yield "special-token-in-text" if is_text else "special-token", f"The text contains {token}."

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from tune_magics.specs.base import Message
+
 # A Unicode noncharacter, reserved for a program's own use. Text is encoded in pieces, split at it.
 TOKEN_BREAK = "\ufdd0"
 
@@ -27,3 +29,20 @@ def as_text(pattern: re.Pattern[str], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: as_text(pattern, item) for key, item in value.items()}
     return value
+
+
+def opens_with_reasoning(turn: Message) -> bool:
+    return turn["content"].lstrip().startswith("<think>")
+
+
+def has_stray_think(turn: Message) -> bool:
+    return turn["role"] == "assistant" and "</think>" in turn["content"] and not opens_with_reasoning(turn)
+
+
+def without_stray_think(turn: Message) -> Message:
+    """A template would take all that comes before the tag for reasoning."""
+    return (
+        turn | {"content": as_text(re.compile("</think>"), turn["content"])}
+        if has_stray_think(turn)
+        else turn
+    )

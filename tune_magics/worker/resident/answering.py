@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Message
-from tune_magics.specs.options import Sampling
+from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.resident import Answered, Ask, FinishReason, Piece
 from tune_magics.worker.resident.pipe import Pipe
 

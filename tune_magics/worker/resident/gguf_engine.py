@@ -12,7 +12,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Message
-from tune_magics.specs.options import Sampling
+from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.resident import USUAL_CONTEXT, Load
 from tune_magics.worker.export.runtime import thread_count
 from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tune_magics.specs.base import Message, Reporter
-from tune_magics.specs.options import Sampling
+from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.resident import Load
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.loading import context_of, load_trained

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tune_magics.errors import TuneError
-from tune_magics.specs.options import Hyperparameters
+from tune_magics.specs.options.training import Hyperparameters
 from tune_magics.specs.plan import TrainPlan
 from tune_magics.specs.validation import did_you_mean
 from tune_magics.worker.training.token_budget import checkpoint_activations

@@ -33,7 +33,7 @@ def build_trees(sequences: Iterable[TokenSequence], budget: int) -> list[Tree]:
     # Sorting puts each sequence right after the one that it shares the most with.
     for sequence in sorted(sequences, key=lambda sequence: list(sequence.ids)):
         inputs = sequence.ids[: sequence.trained.rindex(1)]  # The last target is predicted but never read.
-        shared = _shared_length(previous, inputs)
+        shared = shared_length(previous, inputs)
         if not trees or len(trees[-1].tokens) + len(inputs) - shared > budget:
             trees.append(Tree())
             shared = 0
@@ -55,6 +55,6 @@ def build_trees(sequences: Iterable[TokenSequence], budget: int) -> list[Tree]:
     return trees
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     different = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(different, min(len(first), len(second)))

@@ -1,31 +1,25 @@
 """Save what a run hands on: its weights, its prompt format, its provenance, and a reference for exports."""
 
-import importlib.metadata
 import random
 import traceback
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import metadata_load
-from yaml import YAMLError
-
 from tune_magics.errors import is_disk_full
 from tune_magics.specs.base import Spec
 from tune_magics.specs.events import Saved
-from tune_magics.specs.export import Provenance
 from tune_magics.specs.plan import ModelShape, TrainPlan
-from tune_magics.specs.resident import USUAL_CONTEXT
 from tune_magics.store.events import EventWriter
 from tune_magics.store.files import remove, replacing
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.export.merged import restore_legacy_setting
 from tune_magics.worker.export.reference import Case, record_reference
-from tune_magics.worker.token_findings import typed_special_token
+from tune_magics.worker.training.provenance import provenance_of
 from tune_magics.worker.training.rows import TrainingRows
+from tune_magics.worker.typed_tokens import TOKEN_BREAK
 
 REFERENCE_CASES = 32
 CALIBRATION_ROWS = 256
-RECORDED_PACKAGES = ("tune-magics", "torch", "transformers", "peft")
 
 
 def save_result(
@@ -53,7 +47,7 @@ def save_result(
         restore_legacy_setting(base, scratch)
         remove(scratch / "README.md")  # peft's is a blank form.
     _write(run.chat_format_file, rows.renderer.format)
-    _write(run.provenance_file, _provenance(run, base, plan, shape, step))
+    _write(run.provenance_file, provenance_of(run, base, plan, shape, step))
     events.write(Saved(step=step))
 
     try:
@@ -104,50 +98,9 @@ def _cases(rows: TrainingRows, held_out: bool) -> list[Case]:
             continue
         turn = fitting[-1]
         answer = turn.answer_ids[: rows.max_length - len(turn.prompt_ids)]
-        if "text" not in item.example and typed_special_token(rows.renderer, item):
-            continue  # llama.cpp would read it as a control token, and so rightly build another prompt.
+        if TOKEN_BREAK in turn.prompt_text:
+            continue  # llama.cpp would read a typed special token as a control token, and so rightly build another prompt.
         cases.append(
             Case(turn.messages, item.example.get("tools"), turn.prompt_ids, answer, turn.prompt_text)
         )
     return cases
-
-
-def _provenance(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape, step: int) -> Provenance:
-    job = run.job
-    asked = job.settings
-    settings = {
-        "method": asked.method,
-        "tuning": plan.tuning,
-        "precision": plan.precision,
-        "lr": f"{plan.lr:g}",
-    }
-    if plan.tuning != "full":
-        alpha = asked.alpha or 2 * asked.rank
-        settings |= {"rank": str(asked.rank), "alpha": f"{alpha:g}", "targets": ",".join(asked.targets)}
-    settings |= {
-        "batch_size": str(asked.batch_size),
-        "max_length": str(plan.max_length),
-        "seed": str(asked.seed),
-    }
-    return Provenance(
-        name=job.name,
-        run_id=run.id,
-        base_model=job.model.public_name,
-        base_revision=job.model.revision,
-        license=_license(base),
-        data=job.data,
-        data_digest=job.data_digest,
-        rows=plan.train_rows,
-        steps=step,
-        context_length=min(max(USUAL_CONTEXT, plan.max_length), shape.context),
-        settings=settings,
-        versions={package: importlib.metadata.version(package) for package in RECORDED_PACKAGES},
-    )
-
-
-def _license(base: Path) -> str | None:
-    try:
-        declared = (metadata_load(base / "README.md") or {}).get("license")
-    except (OSError, ValueError, YAMLError):
-        return None
-    return declared if isinstance(declared, str) else None

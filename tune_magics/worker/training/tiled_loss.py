@@ -12,11 +12,16 @@ from torch import Tensor
 TILE_LOGITS = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
 
 
-def tiled_loss(model: Any, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
-    """The sum of `counts` times the loss of `targets`, given the final hidden states that predict them."""
+def head_settings(model: Any) -> tuple[float, float | None]:
+    """What the model does to its logits: a scale, then perhaps a soft cap."""
     config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    softcap = getattr(config, "final_logit_softcapping", None)
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def tiled_loss(model: Any, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """The sum of `counts` times the loss of `targets`, given the final hidden states that predict them."""
+    scale, softcap = head_settings(model)
     head = model.get_output_embeddings().weight
     return _TiledCrossEntropy.apply(hidden, head, targets, counts, scale, softcap, torch.is_grad_enabled())
 

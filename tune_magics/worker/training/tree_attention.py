@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,13 @@ class Blocks:
     """None where the block is one whole branch, for which plain causal attention is right."""
 
 
+class Layout(Protocol):
+    def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """This pass's keys and values, after any that the layer made in earlier passes."""
+
+    def blocks(self, window: int | None) -> Blocks: ...
+
+
 class TreeLayout:
     """One tree's blocks, worked out once for each sliding window and shared by all layers."""
 
@@ -47,6 +54,9 @@ class TreeLayout:
             if start > self._edges[-1] and end - self._edges[-1] > BLOCK_NODES[device.type]:
                 self._edges.append(start)
         self._edges.append(len(tree.tokens))
+
+    def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key, value
 
     def blocks(self, window: int | None) -> Blocks:
         if window not in self._blocks:
@@ -76,7 +86,7 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_layout: TreeLayout,
+    tree_layout: Layout,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -88,7 +98,7 @@ def tree_attention(
     groups = query.shape[1] // key.shape[1]
     keys, values = (
         states.index_select(2, blocks.keys).repeat_interleave(groups, 1).split(blocks.key_counts, 2)
-        for states in (key, value)
+        for states in tree_layout.with_earlier(module, key, value)
     )
     outputs = []
     for q, k, v, mask in zip(query.split(blocks.query_counts, 2), keys, values, blocks.masks, strict=True):

@@ -1,8 +1,9 @@
 import type { RenderProps } from "@anywidget/types";
-import { element, panel, watch } from "./dom";
+import { element, panel, watch } from "../dom";
 
 type State = {
-  filters: [code: string, title: string][];
+  verb: string;
+  filters: string[];
   page: { filter: string; position: number; total: number; html: string };
 };
 
@@ -10,7 +11,7 @@ function render({ model, el }: RenderProps<State>) {
   const turnTo = (position: number) => model.send({ filter: filter.value, position });
   const move = (by: number) => turnTo(model.get("page").position + by);
 
-  const options = model.get("filters").map(([value, title]) => element("option", { value }, title));
+  const options = model.get("filters").map((title) => element("option", { value: title }, title));
   const filter = element("select", { ariaLabel: "Rows to show", onchange: () => turnTo(0) }, ...options);
   const previous = element("button", { ariaLabel: "Previous row", onclick: () => move(-1) }, "‹");
   const next = element("button", { ariaLabel: "Next row", onclick: () => move(1) }, "›");
@@ -23,7 +24,7 @@ function render({ model, el }: RenderProps<State>) {
   const total = element("span", { className: "tune-muted" });
   const row = element("div", { ariaLive: "polite" });
   const controls = element("div", { className: "tune-controls" }, filter, previous, number, total, next);
-  el.append(panel("check", controls, row));
+  el.append(panel(model.get("verb"), controls, row));
 
   const mounted = new AbortController();
   watch(model, "page", mounted.signal, (page) => {

@@ -1,6 +1,6 @@
 import type { RenderProps } from "@anywidget/types";
-import { element, panel, watch } from "./dom";
-import { type Curve, LossChart } from "./loss-chart";
+import { element, panel, watch } from "../dom";
+import { type Curve, LossChart } from "../loss-chart";
 
 type State = { verb: string; status_html: string; details_html: string; curve: Curve };
 

@@ -1,5 +1,5 @@
 import type { RenderProps } from "@anywidget/types";
-import { element, panel, watch } from "./dom";
+import { element, panel, watch } from "../dom";
 
 type State = { transcript_html: string; busy: boolean };
 

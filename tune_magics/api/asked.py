@@ -1,0 +1,44 @@
+"""A train call's options in a form that can be stored, and given again."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tune_magics.specs.options.training import TrainOptions
+
+OF_THIS_CALL_ONLY = {"background", "fresh"}
+
+
+def as_written(options: TrainOptions) -> dict[str, Any]:
+    given = {
+        name: getattr(options, name)
+        for name, field in TrainOptions.model_fields.items()
+        if name not in OF_THIS_CALL_ONLY
+        and not (getattr(options, name) is None or _is_plain(getattr(options, name), field.default))
+    }
+    return {
+        name: _source(value) if name in ("data", "val") else _storable(value) for name, value in given.items()
+    }
+
+
+def _is_plain(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default  # A DataFrame has no truth to compare with.
+
+
+def _source(value: Any) -> str | float | None:
+    if not isinstance(value, str | os.PathLike):
+        return value if isinstance(value, float) else None
+    text = os.fsdecode(value)
+    if "://" in text:
+        address = urlsplit(text)
+        return None if address.query or "@" in address.netloc else text  # Either may hold a secret.
+    return os.path.abspath(text) if os.path.exists(text) else text  # noqa: PTH100, PTH110
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _storable(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Path) else value if isinstance(value, str | int | float) else None

@@ -1,0 +1,146 @@
+"""`eval`: did the model get better, what did it forget, and may it ship?"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tune_magics import units
+from tune_magics.api.eval_rows import EvalRows, read_rows
+from tune_magics.api.eval_subjects import Subject, answers_of, find_subject
+from tune_magics.api.evaluation import Evaluation
+from tune_magics.api.schemas import read_schema
+from tune_magics.api.verb import verb
+from tune_magics.errors import TuneError
+from tune_magics.panels.display import show_unless_shown
+from tune_magics.panels.eval_panel import EvalView
+from tune_magics.panels.live import Live
+from tune_magics.scoring import choosing
+from tune_magics.scoring.cases import Case, general_cases
+from tune_magics.scoring.gates import Gate, parse_gate
+from tune_magics.scoring.metrics import GENERAL_METRICS, Metric
+from tune_magics.scoring.scorecard import score_all
+from tune_magics.scoring.tables import require_table_name
+from tune_magics.specs.answers import Answer
+from tune_magics.specs.options.evaluation import EvalOptions
+from tune_magics.specs.validation import did_you_mean
+
+ROW_COLUMNS = ("line", "file", "prompt", "expected", "in_training", "answer", "likeliest", "confidence")
+
+
+@verb(EvalOptions, name="eval")
+def evaluate(options: EvalOptions) -> Evaluation:
+    """Score a run, an export or a plain model beside its base model, and check it against gates."""
+    gates = [parse_gate(text) for text in options.gate or ()]
+    _check_out(options)
+    subject = find_subject(options.target, options.trust_remote_code)
+    base = subject.base if options.base else None
+    general = general_cases() if options.forgetting and subject.run else []
+    with Live("eval", subject.label) as live:
+        rows = read_rows(options, subject.run, live)
+        metrics = _choose_metrics(options, rows, gates, bool(base), bool(general))
+        insisted = [
+            *(options.metrics or ()),
+            *(gate.metric for gate in gates if gate.against_base or not base),
+        ]
+
+        def answers(model: Subject) -> list[Answer]:
+            return answers_of(
+                model,
+                rows.cases,
+                general,
+                live,
+                fresh=options.fresh,
+                generate=any(metric.needs_answer for metric in metrics.values()),
+                max_tokens=options.max_tokens,
+                labels=rows.labels if "likelihood_accuracy" in metrics else (),
+                labels_if_quick=(model.untrained or not model.run) and "likelihood_accuracy" not in insisted,
+            )
+
+        own, of_base = answers(subject), answers(base) if base else []
+
+    count = len(rows.cases)
+    view = EvalView(
+        title=subject.label,
+        source=rows.source,
+        notices=rows.notices + _left_out(rows.cases, own[:count]),
+        card=score_all(metrics, rows.cases, own[:count], of_base[:count]),
+        general=score_all(GENERAL_METRICS, general, own[count:], of_base[count:]),
+        labels=rows.labels,
+        gates=gates,
+    )
+    result = Evaluation(view, rows.overlap)
+    result._keep()
+    if options.out:
+        result.save(options.out)
+    _enforce(gates, result)
+    return result
+
+
+def _left_out(cases: Sequence[Case], answers: Sequence[Answer]) -> list[str]:
+    reasons = [
+        f"line {case.line}: {answer.skipped}"
+        for case, answer in zip(cases, answers, strict=True)
+        if answer.skipped
+    ]
+    if len(reasons) == len(cases):
+        raise TuneError(
+            f"No row could be put to the model. On {reasons[0]}", "%tune check --model has the details."
+        )
+    return [f"Left out {units.count(len(reasons), 'row')}, such as {reasons[0]}"] if reasons else []
+
+
+def _check_out(options: EvalOptions) -> None:
+    if options.out is None:
+        return
+    require_table_name(options.out)
+    if (
+        isinstance(options.data, str | Path)
+        and options.out.resolve() == Path(options.data).expanduser().resolve()
+    ):
+        raise TuneError(
+            f"{options.out} is the data itself, which is never changed.", "Give --out another name."
+        )
+
+
+def _choose_metrics(
+    options: EvalOptions, rows: EvalRows, gates: Sequence[Gate], has_base: bool, has_general: bool
+) -> dict[str, Metric]:
+    """Every mistake in a name is found here, before anything is generated."""
+    possible = choosing.possible_metrics(rows.cases, bool(rows.labels))
+    extra = {} if options.regex is None else {"regex": choosing.regex_metric(options.regex)}
+    if (schema := read_schema(options.json_schema)) is not None:
+        extra["json_schema"] = choosing.schema_metric(schema)
+    if options.scorer is not None:
+        taken = [*possible, *extra, *GENERAL_METRICS, *ROW_COLUMNS]
+        extra = choosing.own_metrics(options.scorer, rows.cases[0], taken) | extra
+    suitable = [name for name in choosing.suitable_metrics(rows.cases, bool(rows.labels)) if name in possible]
+    possible |= extra
+    known = [*possible, *(GENERAL_METRICS if has_general else ())]
+    names = [*extra, *(options.metrics or suitable), *(gate.metric for gate in gates)]
+    for name in names:
+        if name not in known:
+            needs = (
+                f" It needs --{name.replace('_', '-')}."
+                if name in ("regex", "json_schema")
+                else did_you_mean(name, known)
+            )
+            raise TuneError(
+                f"There is no metric {name!r} for these rows.{needs}", f"They allow: {', '.join(known)}."
+            )
+    for gate in gates:
+        if gate.against_base and not has_base:
+            raise TuneError(
+                f"The gate {gate.text!r} needs a base model's scores.",
+                "Evaluate a run or an export, without --no-base.",
+            )
+    return {name: possible[name] for name in names if name in possible}
+
+
+def _enforce(gates: Sequence[Gate], result: Evaluation) -> None:
+    failed = [gate for gate in gates if not gate.passes(result.metrics)]
+    if failed:
+        show_unless_shown(result)
+        found = "; ".join(f"{gate.text} (it is {gate.value_in_words(result.metrics)})" for gate in failed)
+        raise TuneError(
+            f"{units.count(len(failed), 'gate')} failed: {found}.",
+            f"The scores are kept in {result.path.parent}. Without --gate, the same command returns them at once.",
+        )

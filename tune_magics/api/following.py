@@ -1,0 +1,78 @@
+"""Show a run, and follow it while it trains."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tune_magics.api.waiting import wait_or_stop
+from tune_magics.errors import TuneError
+from tune_magics.jobs.batch import follow
+from tune_magics.panels.display import Displayed, mark_shown
+from tune_magics.panels.job_view import JobView, loss_curve, train_view
+from tune_magics.panels.live import Live, job_values
+from tune_magics.panels.markup import present
+from tune_magics.panels.plots import loss_axes
+from tune_magics.store.runs import RunFolder
+
+REUSED = "This run had already finished, so nothing was trained. --fresh trains it again."
+
+
+def show_run(run: RunFolder, cached: bool) -> None:
+    present("job", "train", **job_values(_view(run, REUSED) if cached else _view(run)))
+
+
+def run_figure(run: RunFolder) -> Any:
+    if not run.history.steps:
+        raise TuneError(f"Run {run.id} has taken no step to plot.", "run.wait() follows it.")
+    return loss_axes(loss_curve(run.history)).figure
+
+
+def follow_run(
+    result: Displayed, run: RunFolder, start: Callable[[], None], timeout: float | None, *remarks: str
+) -> None:
+    """Start the run and show it until it ends. `result` is the object that stands for it."""
+    with Live("train", run.id) as live:
+
+        def draw() -> None:
+            live.update(_view(run, *remarks, following=True))
+
+        def start_and_follow() -> None:
+            start()
+            follow(run, draw, timeout)
+
+        interrupted = wait_or_stop(run, start_and_follow, draw)
+        # An early failure is told by its error alone.
+        if run.history.plan or run.status != "failed":
+            live.finish("job", **job_values(live.unprinted(_view(run))))
+            mark_shown(result)
+    if run.status == "failed" and not interrupted:
+        raise run.failure()
+    if interrupted and run.status != "succeeded":
+        raise stopped_error(run)
+    if interrupted:
+        raise TuneError(
+            f"Interrupted, but run {run.id} had just finished.", "The same command returns it at once."
+        )
+
+
+def stopped_error(run: RunFolder) -> TuneError:
+    step = run.history.saved_step
+    if run.status == "running":
+        return TuneError(
+            f"Run {run.id} is still saving, and will then stop.", "%tune runs shows when it has."
+        )
+    if step is None:
+        return TuneError("Training was stopped before its first step.", "Run this again to start it.")
+    return TuneError(
+        f"Training was stopped, and is saved at step {step:,}.",
+        "Run this again to resume. To use it as it is: %tune export, %tune chat, "
+        f"or run = tune_magics.runs()[0] (its id is {run.id}).",
+    )
+
+
+def _view(run: RunFolder, *remarks: str, following: bool = False) -> JobView:
+    view = train_view(run.id, run.job, run.history, run.status)
+    if following and view.status == "running":
+        stopping = run.stop_file.exists()
+        view = replace(view, hint="Saving and stopping." if stopping else "Interrupt to save and stop.")
+    return replace(view, notices=[*remarks, *view.notices])

@@ -1,0 +1,1 @@
+"""Metrics, their intervals, and gates. Nothing here needs a model."""

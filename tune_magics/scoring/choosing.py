@@ -1,0 +1,145 @@
+"""Which metrics some rows allow, and which of them suit their task."""
+
+import inspect
+import numbers
+import re
+import runpy
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tune_magics.errors import TuneError
+from tune_magics.scoring import metrics
+from tune_magics.scoring.cases import Case
+from tune_magics.scoring.comparisons import NOT_JSON, parse_json
+from tune_magics.scoring.metrics import Metric, mean_of, said
+from tune_magics.specs.answers import Answer
+
+_IS_NUMERIC = re.compile(r"(?s)(.*####)?\s*[-$€£]?[\d,.]+%?")
+MOSTLY = 0.8
+
+
+def possible_metrics(cases: Sequence[Case], has_labels: bool) -> dict[str, Metric]:
+    possible: dict[str, Metric] = {}
+    if any(case.expected is not None for case in cases):
+        possible |= metrics.OF_EXPECTED_TEXT
+    if has_labels:
+        possible |= {"macro_f1": metrics.macro_f1(cases), "likelihood_accuracy": metrics.LIKELIHOOD_ACCURACY}
+    if any(case.calls or "tools" in case.example for case in cases):
+        possible["tool_call_match"] = metrics.TOOL_CALL_MATCH
+    if "text" not in cases[0].example:
+        possible |= metrics.OF_ANY_ANSWER
+    if "prompt" not in cases[0].example:
+        possible |= metrics.OF_EXPECTED_TOKENS
+    return possible
+
+
+def suitable_metrics(cases: Sequence[Case], has_labels: bool) -> list[str]:
+    """The one that matters most comes first. Those that the rows do not allow are for the caller to drop."""
+    expected = [case.expected for case in cases if case.expected is not None]
+
+    def mostly(test: Callable[[str], object]) -> bool:
+        return sum(bool(test(text)) for text in expected) >= MOSTLY * len(expected)
+
+    if any(case.calls for case in cases):
+        task = ["tool_call_match", "exact_match", "token_f1"]
+    elif not expected:
+        task = []
+    elif has_labels:
+        task = ["exact_match", "accuracy", "macro_f1", "likelihood_accuracy"]
+    elif mostly(lambda text: isinstance(parse_json(text), dict | list)):
+        task = ["field_match", "valid_json", "exact_match"]
+    elif mostly(_IS_NUMERIC.fullmatch):
+        task = ["numeric", "exact_match"]
+    elif statistics.median(len(text) for text in expected) <= 40:
+        task = ["exact_match", "contains", "token_f1"]
+    else:
+        task = ["rouge_l", "chrf", "token_f1", "exact_match"]
+    return [*task, "stops", "loss", "perplexity"]
+
+
+def regex_metric(pattern: str) -> Metric:
+    try:
+        compiled = re.compile(pattern, re.DOTALL)
+    except re.error as error:
+        raise TuneError(
+            f"--regex is not a regular expression: {error}.", "Mend it; the whole answer must match."
+        ) from None
+    return mean_of(lambda _, answer: bool(compiled.fullmatch(said(answer))))
+
+
+def schema_metric(schema: dict[str, Any]) -> Metric:
+    import jsonschema
+    import referencing
+    import referencing.exceptions
+
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise TuneError(f"--json-schema is not a valid schema: {error.message}", "Mend the schema.") from None
+    validator = kind(
+        schema, registry=referencing.Registry()
+    )  # An empty registry fetches no $ref from the web.
+
+    def follows(_: Case, answer: Answer) -> bool:
+        value = parse_json(said(answer))
+        try:
+            return value is not NOT_JSON and validator.is_valid(value)
+        except referencing.exceptions.Unresolvable as error:
+            raise TuneError(
+                f"--json-schema refers to something outside itself: {error}", "Copy that part in."
+            ) from None
+
+    return mean_of(follows)
+
+
+def own_metrics(given: object, trial: Case, taken: Iterable[str]) -> dict[str, Metric]:
+    """The user's functions, each tried once now, so that a mistake costs no generation."""
+    if isinstance(given, str):
+        given = [_function_in_file(reference.strip()) for reference in given.split(",")]
+    if not isinstance(given, dict):
+        functions = given if isinstance(given, list | tuple) else [given]
+        given = {
+            re.sub(r"\W", "", getattr(function, "__name__", "score")): function for function in functions
+        }
+    own = {}
+    for name, function in given.items():
+        if not callable(function) or not str(name).isidentifier() or name in taken:
+            raise TuneError(
+                f"The scorer {name!r} is not a function, or has a name that is not free.",
+                "Give def my_score(answer, expected) -> float, or a dict of such functions by name.",
+            )
+        own[name] = mean_of(_calling(name, function))
+        own[name].parts(trial, Answer(text=trial.expected or ""))
+    return own
+
+
+def _calling(name: str, function: Callable[..., Any]) -> metrics.RowScore:
+    wants_prompt = inspect.isfunction(function) and "prompt" in inspect.signature(function).parameters
+
+    def score(case: Case, answer: Answer) -> float | None:
+        advice = (
+            "It is called as f(answer, expected), and gives a number, a bool, or None to leave the row out."
+        )
+        try:
+            value = function(said(answer), case.expected, **({"prompt": case.prompt} if wants_prompt else {}))
+            if isinstance(value, str) or not (
+                value is None or isinstance(value, numbers.Real) or hasattr(value, "item")
+            ):
+                raise TypeError(f"it returned a {type(value).__name__}")
+            return None if value is None else float(value)
+        except Exception as error:
+            raise TuneError(f"The scorer {name} failed on line {case.line}: {error!r}", advice) from error
+
+    return score
+
+
+def _function_in_file(reference: str) -> Any:
+    path, _, name = reference.rpartition(":")
+    try:
+        return runpy.run_path(path or f"{name}.py")[name]
+    except (OSError, KeyError):
+        raise TuneError(
+            f"There is no scorer {reference!r}.", "Give a function, or FILE.py:FUNCTION."
+        ) from None

@@ -1,0 +1,120 @@
+"""The metrics. Each is a few numbers a row, and a function of their sums, so all share one way to get intervals."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_magics.scoring import comparisons
+from tune_magics.scoring.cases import Case
+from tune_magics.scoring.comparisons import as_label, final_answer
+from tune_magics.specs.answers import Answer
+
+Numbers = NDArray[np.float64]
+RowScore = Callable[[Case, Answer], float | None]
+
+
+def ratio(sums: Numbers) -> Numbers:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return sums[..., 0] / sums[..., 1]
+
+
+@dataclass(frozen=True)
+class Metric:
+    parts: Callable[[Case, Answer], Sequence[float]]
+    value: Callable[[Numbers], Numbers] = ratio
+    lower_is_better: bool = False
+    needs_answer: bool = True
+
+
+def mean_of(score: RowScore, needs_answer: bool = True) -> Metric:
+    """The mean over the rows for which `score` is not None."""
+
+    def parts(case: Case, answer: Answer) -> Sequence[float]:
+        value = score(case, answer)
+        return (0.0, 0.0) if value is None else (float(value), 1.0)
+
+    return Metric(parts, needs_answer=needs_answer)
+
+
+def said(answer: Answer) -> str:
+    return final_answer(answer.text or "")
+
+
+def comparing(compare: Callable[[str, str], float | None]) -> Metric:
+    return mean_of(
+        lambda case, answer: None if case.expected is None else compare(said(answer), case.expected)
+    )
+
+
+def _loss_parts(case: Case, answer: Answer) -> Sequence[float]:
+    return answer.summed_loss, answer.loss_tokens
+
+
+def _likeliest_is_right(case: Case, answer: Answer) -> float | None:
+    return None if answer.likeliest is None else as_label(answer.likeliest) == as_label(case.expected or "")
+
+
+def macro_f1(cases: Sequence[Case]) -> Metric:
+    """Over the labels that are expected. An answer that is no label counts against its row's label only."""
+    numbers = {label: n for n, label in enumerate({as_label(case.expected or ""): None for case in cases})}
+
+    def parts(case: Case, answer: Answer) -> Sequence[float]:
+        counts = np.zeros((3, len(numbers)))  # Expected, answered, and both.
+        expected, answered = numbers[as_label(case.expected or "")], numbers.get(as_label(said(answer)))
+        counts[0, expected] = 1
+        if answered is not None:
+            counts[1, answered], counts[2, answered] = 1, answered == expected
+        return counts.ravel().tolist()
+
+    def value(sums: Numbers) -> Numbers:
+        expected, answered, both = np.split(sums, 3, axis=-1)
+        present = expected > 0
+        return (2 * both / np.maximum(expected + answered, 1) * present).sum(-1) / present.sum(-1)
+
+    return Metric(parts, value)
+
+
+LOSS = Metric(_loss_parts, lower_is_better=True, needs_answer=False)
+
+OF_EXPECTED_TOKENS = {
+    "loss": LOSS,
+    "perplexity": Metric(
+        _loss_parts, lambda sums: np.exp(ratio(sums)), lower_is_better=True, needs_answer=False
+    ),
+}
+OF_EXPECTED_TEXT = {
+    "exact_match": comparing(str.__eq__),
+    "contains": comparing(comparisons.contains),
+    "token_f1": comparing(comparisons.token_f1),
+    "rouge_l": comparing(comparisons.rouge_l),
+    "chrf": comparing(comparisons.chrf),
+    "numeric": comparing(comparisons.same_number),
+    "field_match": comparing(comparisons.field_match),
+    "accuracy": comparing(lambda answer, expected: as_label(answer) == as_label(expected)),
+}
+OF_ANY_ANSWER = {
+    "valid_json": mean_of(lambda _, answer: comparisons.parse_json(said(answer)) is not comparisons.NOT_JSON),
+    "stops": mean_of(lambda _, answer: answer.stopped),
+}
+GENERAL_METRICS = {
+    "general_correct": mean_of(lambda case, answer: comparisons.contains(said(answer), case.key_word)),
+    "general_loss": LOSS,
+}
+LIKELIHOOD_ACCURACY = mean_of(_likeliest_is_right, needs_answer=False)
+TOOL_CALL_MATCH = mean_of(lambda case, answer: comparisons.same_calls(said(answer), case.calls))
+
+
+def table(metric: Metric, cases: Sequence[Case], answers: Sequence[Answer]) -> Numbers:
+    """A row of parts for each case."""
+    return np.array(
+        [metric.parts(case, answer) for case, answer in zip(cases, answers, strict=True)], dtype=float
+    )
+
+
+def row_score(parts: Numbers, metric: Metric) -> float | None:
+    """What one row scores by itself, for a metric where that means something."""
+    value = float(metric.value(parts)) if len(parts) == 2 else math.nan
+    return None if math.isnan(value) else value

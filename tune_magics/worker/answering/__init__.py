@@ -1,0 +1,1 @@
+"""Put rows to a model for an evaluation: greedy answers, losses and label likelihoods."""

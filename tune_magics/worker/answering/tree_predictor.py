@@ -1,0 +1,114 @@
+"""A transformers model whose key-value cache is a tree: rows advance together, and share what they share.
+
+A padded batch would copy a shared prompt's cache for every row, and compute it for every batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tune_magics.worker.answering.nodes import LogProbabilities, Node
+from tune_magics.worker.training.tiled_loss import head_settings
+from tune_magics.worker.training.tree_attention import BLOCK_NODES, Blocks
+
+PASS_NODES = 1024
+HEAD_ROWS = 64
+
+
+class TreePredictor:
+    """Use it inside `attending_over_trees(model)`."""
+
+    batch_rows = 64
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.batch_tokens = 8192 if model.device.type == "cuda" else 4096
+        self._paths: dict[Node, Tensor] = {}
+        """For each computed node, the cache slots of its ancestors and then its own."""
+        self._states: dict[Node, Tensor] = {}
+        self._cache: dict[Any, tuple[Tensor, Tensor]] = {}
+
+    def predict(self, nodes: Sequence[Node]) -> Iterator[LogProbabilities]:
+        missing: dict[Node, None] = {}
+        for node in nodes:
+            new = []
+            for ancestor in node.upwards():
+                if ancestor in self._paths or ancestor in missing:
+                    break
+                new.append(ancestor)
+            missing.update(dict.fromkeys(reversed(new)))
+        ordered = list(missing)
+        for start in range(0, len(ordered), PASS_NODES):
+            self._compute(ordered[start : start + PASS_NODES])
+        for start in range(0, len(nodes), HEAD_ROWS):
+            yield from self._distributions(nodes[start : start + HEAD_ROWS])
+
+    def forget_beyond(self, stem: Node) -> None:
+        # Every row starts with the stem, so its nodes hold the first slots.
+        kept = [node for node in stem.upwards() if node in self._paths]
+        self._paths = {node: self._paths[node] for node in kept}
+        self._states = {node: self._states[node] for node in kept}
+        self._cache = {
+            layer: (k[:, :, : len(kept)], v[:, :, : len(kept)]) for layer, (k, v) in self._cache.items()
+        }
+
+    @torch.no_grad()
+    def _compute(self, nodes: list[Node]) -> None:
+        device = self._model.device
+        for node in nodes:
+            slot = torch.tensor([len(self._paths)], dtype=torch.int32)
+            self._paths[node] = (
+                torch.cat([self._paths[node.parent], slot]) if node.parent in self._paths else slot
+            )
+        layout = _CachedLayout([self._paths[node] for node in nodes], len(self._paths), self._cache, device)
+        output = self._model.get_decoder()(
+            input_ids=torch.tensor([[node.token for node in nodes]], device=device),
+            position_ids=torch.tensor([[node.length - 1 for node in nodes]], device=device),
+            use_cache=False,
+            tree_layout=layout,
+        )
+        self._states.update(zip(nodes, output[0][0], strict=True))
+
+    @torch.no_grad()
+    def _distributions(self, nodes: Sequence[Node]) -> LogProbabilities:
+        scale, softcap = head_settings(self._model)
+        states = torch.stack([self._states[node] for node in nodes])
+        logits = self._model.get_output_embeddings()(states).float() * scale
+        if softcap:
+            logits = torch.tanh(logits / softcap) * softcap
+        return logits.log_softmax(-1).cpu().numpy()
+
+
+class _CachedLayout:
+    """The layout of one pass, whose nodes also attend to those of earlier passes."""
+
+    def __init__(
+        self, paths: list[Tensor], slots: int, cache: dict[Any, tuple[Tensor, Tensor]], device: torch.device
+    ) -> None:
+        self._paths, self._slots, self._cache, self._device = paths, slots, cache, device
+        self._blocks: dict[int | None, Blocks] = {}
+
+    def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer in self._cache:
+            key, value = (
+                torch.cat(pair, dim=2) for pair in zip(self._cache[layer], (key, value), strict=True)
+            )
+        self._cache[layer] = key, value
+        return key, value
+
+    def blocks(self, window: int | None) -> Blocks:
+        if window not in self._blocks:
+            visible = torch.zeros(len(self._paths), self._slots, dtype=torch.bool)
+            for row, path in zip(visible, self._paths, strict=True):
+                row[path[-window:] if window else path] = True
+            parts = visible.split(BLOCK_NODES[self._device.type])
+            keys = [part.any(0).nonzero()[:, 0] for part in parts]
+            self._blocks[window] = Blocks(
+                query_counts=[len(part) for part in parts],
+                keys=torch.cat(keys).to(self._device),
+                key_counts=[len(seen) for seen in keys],
+                masks=[part[:, seen].to(self._device) for part, seen in zip(parts, keys, strict=True)],
+            )
+        return self._blocks[window]
