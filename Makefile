@@ -2,6 +2,8 @@ PYTHON ?= python3
 CACHE ?= $(HOME)/.cache/tune-magics
 BIN := .venv/bin
 NODE := labextension/node_modules/.package-lock.json
+# One thread each, or two workers on two cores would spend their time waiting for each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # For development only. Users keep whatever torch their host has.
 TORCH ?= torch==2.13.0
@@ -20,7 +22,8 @@ lab: setup
 setup: .venv/.ready
 
 # The compiled wheel is kept outside the checkout, so only the first set-up on a machine waits for it.
-.venv/.ready: pyproject.toml
+# Even an editable install copies the JupyterLab plugin, so a new build of it is installed again.
+.venv/.ready: pyproject.toml labextension/prebuilt/package.json
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	ls "$(CACHE)"/wheels/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
@@ -32,7 +35,7 @@ $(NODE): labextension/package-lock.json
 	cd labextension && npm ci --no-audit --no-fund
 
 js: $(NODE)
-	cd labextension && npm run build
+	cd labextension && npm run build && npm run build:lab
 
 docs: setup
 	$(BIN)/python docs/generate.py
@@ -45,10 +48,10 @@ lint: setup $(NODE)
 	cd labextension && npm run check
 
 test-fast: setup
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test: lint test-tools
-	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(BIN)/pytest --durations=15
+	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(PYTEST) --durations=15
 	PATH="$(CURDIR)/$(BIN):$$PATH" TUNE_HOME="$$(mktemp -d)" $(BIN)/pytest --nbval-lax --nbval-current-env notebooks/*.ipynb
 
 # Chromium and Ollama. Where they cannot be installed, their tests skip and say so; in CI they fail.

@@ -1,0 +1,137 @@
+"""The runs under the root. A poll reads only the lines that running runs have added."""
+
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tune_magics.errors import TuneError
+from tune_magics.jobs.batch import request_stop
+from tune_magics.server.homes import Homes
+from tune_magics.server.root import NotFound, Root
+from tune_magics.server.summary import Summary, summarise
+from tune_magics.store.runs import ExportFolder, RunFolder
+
+STARTING_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Differs whenever a run that had ended may have something new to say."""
+
+    changed: float
+    folder_inode: int
+    log_bytes: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    stamp: Stamp
+    summary: Summary
+    reader: RunFolder | None
+    """Kept only while the run is going: it holds every step in memory."""
+
+
+class Board:
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._homes = Homes(root)
+        self._readings: dict[Path, Reading] = {}
+        self._lock = threading.Lock()  # Each browser tab polls, on a thread of its own.
+
+    def list_runs(self, folders_in_use: Iterable[str], search: bool, limit: int) -> dict[str, Any]:
+        with self._lock:
+            stamps = dict(self._stamps(self._homes.find(folders_in_use, search)))
+            self._readings = {path: reading for path, reading in self._readings.items() if path in stamps}
+            latest = sorted(stamps, key=lambda path: stamps[path].changed, reverse=True)
+            # A run that has been quiet for long, in a download say, must not drop off the list.
+            shown = latest[:limit] + [path for path in latest[limit:] if self._was_running(path)]
+            runs = []
+            for path in shown:
+                with suppress(OSError):  # Deleted under our hands, or not ours to read.
+                    runs.append(self._describe(path, stamps[path]))
+        # Running runs come first, in an order that stays put under the pointer.
+        runs.sort(key=lambda run: (0, run["path"]) if run["status"] == "running" else (1, ""))
+        return {"runs": runs, "older": len(latest) - len(shown), "notices": self._homes.notices()}
+
+    def stop(self, asked: str) -> None:
+        run = RunFolder(self._root.folder(asked))
+        if _stamp(run) is None:
+            raise NotFound("run", asked)
+        if not run.has_worker():
+            raise TuneError(f"Run {run.id} is not training.", "Its train cell starts or resumes it.")
+        request_stop(run)
+
+    def _stamps(self, homes: Iterable[Path]) -> Iterator[tuple[Path, Stamp]]:
+        for home in homes:
+            with suppress(OSError), os.scandir(home) as entries:
+                for entry in entries:
+                    # A name with a dot is a run that is still being written. A link may lead out of the root.
+                    path = self._root.admit(Path(entry.path)) if entry.is_symlink() else Path(entry.path)
+                    if path and entry.name[0] != "." and (stamp := _stamp(RunFolder(path))):
+                        yield path, stamp
+
+    def _was_running(self, path: Path) -> bool:
+        return path in self._readings and self._readings[path].reader is not None
+
+    def _describe(self, path: Path, stamp: Stamp) -> dict[str, Any]:
+        run = RunFolder(path)
+        summary = self._summary(run, stamp)
+        exports = (ExportFolder(export) for export in run.exports.glob("[!.]*"))
+        ggufs = {self._root.admit(file) for export in exports for file in export.bundle.glob("*.gguf")}
+        return asdict(summary) | {
+            "id": run.id,
+            "path": self._root.name(path),
+            "changed": stamp.changed,
+            "stopping": summary.status == "running" and run.stop_file.exists(),
+            "log": self._root.name(run.log_file) if run.log_file.exists() else None,
+            "ggufs": sorted(self._root.name(file) for file in ggufs if file),
+        }
+
+    def _summary(self, run: RunFolder, stamp: Stamp) -> Summary:
+        if not stamp.log_bytes and 0 <= time.time() - stamp.changed < STARTING_SECONDS:
+            # Until its worker has taken the lock, a new run looks like a dead one.
+            return Summary(summarise(run).name, "running", activity="Starting")
+        last = self._readings.get(run.path)
+        if last and last.reader is None and last.stamp == stamp:
+            return last.summary
+        if last and last.reader and _continues(last.stamp, stamp):
+            run = last.reader
+        summary = summarise(run)
+        self._readings[run.path] = Reading(stamp, summary, run if summary.status == "running" else None)
+        return summary
+
+
+def _continues(before: Stamp, now: Stamp) -> bool:
+    """False if the run was deleted and made again under the same name."""
+    return before.folder_inode == now.folder_inode and before.log_bytes <= now.log_bytes
+
+
+def _stamp(run: RunFolder) -> Stamp | None:
+    """None unless this is a run whose files are plain. Through a link, Stop would write outside the root."""
+    found = {}
+    try:
+        for file in (
+            run.job_file,
+            run.train_file,
+            run.events_file,
+            run.lock_file,
+            run.stop_file,
+            run.log_file,
+        ):
+            with suppress(FileNotFoundError):
+                found[file] = file.lstat()
+        if not {run.job_file, run.train_file} <= found.keys():
+            return None
+        if not all(stat.S_ISREG(info.st_mode) for info in found.values()):
+            return None
+        log = found.get(run.events_file)
+        changed = max(found[run.job_file].st_mtime, log.st_mtime if log else 0)
+        return Stamp(changed, run.path.stat().st_ino, log.st_size if log else 0)
+    except OSError:
+        return None

@@ -1,0 +1,84 @@
+"""Notebooks that the extension makes. Each takes a name that nothing has yet, so no file is ever replaced."""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import nbformat
+
+from tune_magics.errors import TuneError
+
+# The wheel carries the templates here. A checkout has them at its top.
+PACKAGED = Path(__file__).parent / "notebooks"
+TEMPLATES = PACKAGED if PACKAGED.is_dir() else Path(__file__).parents[2] / "notebooks"
+KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+
+def list_templates(folder: Path = TEMPLATES) -> list[dict[str, str]]:
+    paths = sorted(folder.glob("[!.]*.ipynb"), key=lambda path: (path.stem != "quickstart", path.stem))
+    return [{"name": path.stem, "title": _first_heading(path) or path.stem} for path in paths]
+
+
+def _first_heading(path: Path) -> str | None:
+    try:
+        cells = json.loads(path.read_bytes())["cells"]
+        prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    except (ValueError, KeyError, TypeError):
+        return None
+    heading = re.search(r"^#+ +(\S.*)", prose, re.MULTILINE)
+    return heading[1].strip().replace("`", "") if heading else None
+
+
+def copy_template(name: str, parent: Path) -> Path:
+    """Into a folder of its own. Beside a user's `data`, the template might read a file that is not its sample."""
+    names = [template["name"] for template in list_templates()]
+    if name not in names:
+        raise TuneError(f"There is no template {name!r}.", f"Choose one of {', '.join(names)}.")
+    folder = _claim(parent, f"tune-{name}", "", Path.mkdir)
+    try:
+        # File by file, as copytree would pass on the modes of a read-only installation.
+        for source in [TEMPLATES / f"{name}.ipynb", *(TEMPLATES / "data").rglob("*")]:
+            relative = source.relative_to(TEMPLATES)
+            if source.is_file() and not any(part[0] == "." for part in relative.parts):
+                (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / relative)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder / f"{name}.ipynb"
+
+
+def write_check(folder: Path, file_name: str) -> Path:
+    cells = [nbformat.v4.new_code_cell(code) for code in ("%load_ext tune_magics", check_cell(file_name))]
+    text = nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": KERNEL}))
+    words = re.findall(r"\w+", Path(file_name).stem)
+    path = _claim(folder, "-".join(["check", *words])[:50], ".ipynb", lambda new: new.touch(exist_ok=False))
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError:
+        path.unlink()
+        raise
+    return path
+
+
+def check_cell(file_name: str) -> str:
+    """A magic's line has no way to quote every name, so an unusual one goes into a Python string."""
+    if re.fullmatch(r"\w[\w.-]*\.\w+", file_name):
+        return f"%tune check {file_name}"
+    return f"data = {'./' + file_name!r}\n%tune check $data"
+
+
+def _claim(parent: Path, stem: str, suffix: str, create: Callable[[Path], None]) -> Path:
+    """`create` fails if the name is taken, so two requests at once cannot get the same one."""
+    numbers = itertools.count(2)
+    path = parent / f"{stem}{suffix}"
+    while True:
+        try:
+            create(path)
+        except FileExistsError:
+            path = parent / f"{stem}-{next(numbers)}{suffix}"
+        else:
+            return path
