@@ -78,6 +78,7 @@ export class GgufFactory extends ABCWidgetFactory<DocumentWidget> {
   protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget {
     const widget = new DocumentWidget({ context, content: new Content(context, this.server) });
     widget.title.icon = ggufIcon;
+    widget.toolbar.hide(); // It is empty.
     return widget;
   }
 }

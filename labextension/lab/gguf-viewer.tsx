@@ -63,8 +63,8 @@ function Templates({ gguf }: { gguf: Gguf }) {
         </button>
       </div>
       <pre>
-        {/* The odd parts are Jinja's tags; the rest goes into the prompt as it stands. */}
-        {text.split(/(\{[{%][^]{0,500}?[%}]\})/).map((part, index) => (index % 2 ? <span key={index}>{part}</span> : part))}
+        {/* The odd parts are Jinja's statements; the rest is what goes into the prompt. */}
+        {text.split(/(\{%[^]{0,500}?%\})/).map((part, index) => (index % 2 ? <span key={index}>{part}</span> : part))}
       </pre>
     </section>
   ));

@@ -36,7 +36,8 @@ def summarise(run: RunFolder) -> Summary:
     if not isinstance(job, TrainJob):
         return Summary(run.id, "failed", problem="This folder does not hold a training run.")
     status, history = run.status, run.history
-    summary = Summary(job.name, status, subject=f"{job.model.public_name} on {job.data}")
+    model = job.model.public_name.rpartition("/")[2]  # The sidebar is narrow.
+    summary = Summary(job.name, status, subject=f"{model} on {job.data}")
     if status == "failed":
         summary.problem = str(run.failure())
     if steps := history.steps:
