@@ -66,11 +66,15 @@ def parse(program: str, words: Sequence[str]) -> Command:
             mistakes.append(f"{flag(name)} needs a value.")
         elif len(given) == 1 or name in REPEATABLE:
             values[name] = ",".join(given)
+        elif (verb.name, name) == ("runs", "run"):
+            values[name] = given
         else:
             mistakes.append(f"{flag(name)} is given {len(given)} times.")
     subject = subject_of(verb)
     if rest and subject and subject not in values and not rest[0].startswith("-"):
         values[subject] = rest.pop(0)
+    if verb.name == "runs" and rest and "run" not in values and not any(word[:1] == "-" for word in rest):
+        values["run"], rest = rest[0] if len(rest) == 1 else rest, []
     if rest:
         advice = (
             "Write the message in the body of a %%tune chat cell, or give --message."
@@ -131,6 +135,7 @@ def _parser(program: str, verb: Verb) -> _Parser:
     subject = subject_of(verb)
     required = subject and verb.options.model_fields[subject].is_required()
     operand = "" if not subject else f" {subject.upper()}" if required else f" [{subject.upper()}]"
+    operand += " [RUN ...]" * (verb.name == "runs")
     parser = _Parser(
         prog=f"{program} {verb.name}",
         usage=f"%(prog)s{operand} [options]",

@@ -20,6 +20,7 @@ from tune_magics.specs.jobs import AnswersJob
 from tune_magics.specs.model import ModelRef
 from tune_magics.store.evaluations import AnswersFolder, evaluations_home
 from tune_magics.store.runs import ExportFolder, RunFolder, cache_key, create_home, folder_for, write_examples
+from tune_magics.store.settings import base_name
 
 # Raise this when the same model and rows would give other answers, so that old ones are not reused.
 ANSWERS_VERSION = 1
@@ -38,7 +39,7 @@ class Subject:
     def base(self) -> "Subject | None":
         if self.run is None:
             return None
-        return Subject(self.model.public_name, self.model, self.trust_remote_code, self.run, untrained=True)
+        return Subject(base_name(self.run.job), self.model, self.trust_remote_code, self.run, untrained=True)
 
     @property
     def identity(self) -> object:
@@ -90,8 +91,11 @@ def answers_of(
     *,
     fresh: bool,
     **asked: object,
-) -> list[Answer]:
-    """The answers to the cases, then those to the general questions. `asked` are fields of `AnswersJob`."""
+) -> tuple[list[Answer], bool]:
+    """The answers to the cases and then to the general questions, and whether they were already stored.
+
+    `asked` are fields of `AnswersJob`.
+    """
     key = cache_key(ANSWERS_VERSION, subject.identity, asked, [case.example for case in [*cases, *general]])
     parent = evaluations_home() / "answers"
     with writing_to(parent):
@@ -109,7 +113,8 @@ def answers_of(
                 folder.write_job(AnswersJob.model_validate(asked | loading | model))
                 for path, rows in ((folder.rows_file, cases), (folder.general_file, general)):
                     write_examples(path, ((case.line, case.file, case.example) for case in rows))
-    if not folder.is_complete:
+    cached = folder.is_complete
+    if not cached:
         unload_chats()
         complete(folder, hub_environment(subject.model), live)
-    return folder.read_answers()
+    return folder.read_answers(), cached

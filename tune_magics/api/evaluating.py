@@ -1,5 +1,7 @@
 """`eval`: did the model get better, what did it forget, and may it ship?"""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,15 +22,29 @@ from tune_magics.scoring.metrics import GENERAL_METRICS, Metric
 from tune_magics.scoring.scorecard import score_all
 from tune_magics.scoring.tables import require_table_name
 from tune_magics.specs.answers import Answer
+from tune_magics.specs.export import EvalProvenance
 from tune_magics.specs.options.evaluation import EvalOptions
 from tune_magics.specs.validation import did_you_mean
+from tune_magics.store.provenance import now, versions_of
+from tune_magics.store.runs import ExportFolder
+from tune_magics.store.settings import shareable
 
+RECORDED_OPTIONS = ("columns", "split", "metrics", "scorer", "limit", "max_tokens", "base", "forgetting")
 ROW_COLUMNS = ("line", "file", "prompt", "expected", "in_training", "answer", "likeliest", "confidence")
 
 
 @verb(EvalOptions, name="eval")
 def evaluate(options: EvalOptions) -> Evaluation:
     """Score a run, an export or a plain model beside its base model, and check it against gates."""
+    result = score(options)
+    if failure := gate_failure(result):
+        show_unless_shown(result)
+        raise failure
+    return result
+
+
+def score(options: EvalOptions) -> Evaluation:
+    """All of an evaluation but the error for a failed gate."""
     gates = [parse_gate(text) for text in options.gate or ()]
     _check_out(options)
     subject = find_subject(options.target, options.trust_remote_code)
@@ -42,7 +58,7 @@ def evaluate(options: EvalOptions) -> Evaluation:
             *(gate.metric for gate in gates if gate.against_base or not base),
         ]
 
-        def answers(model: Subject) -> list[Answer]:
+        def answers(model: Subject) -> tuple[list[Answer], bool]:
             return answers_of(
                 model,
                 rows.cases,
@@ -55,7 +71,8 @@ def evaluate(options: EvalOptions) -> Evaluation:
                 labels_if_quick=(model.untrained or not model.run) and "likelihood_accuracy" not in insisted,
             )
 
-        own, of_base = answers(subject), answers(base) if base else []
+        own, cached = answers(subject)
+        of_base, base_cached = answers(base) if base else ([], True)
 
     count = len(rows.cases)
     view = EvalView(
@@ -67,12 +84,32 @@ def evaluate(options: EvalOptions) -> Evaluation:
         labels=rows.labels,
         gates=gates,
     )
-    result = Evaluation(view, rows.overlap)
+    result = Evaluation(view, rows.overlap, _provenance(options, subject, rows), cached and base_cached)
     result._keep()
     if options.out:
         result.save(options.out)
-    _enforce(gates, result)
     return result
+
+
+def _provenance(options: EvalOptions, subject: Subject, rows: EvalRows) -> EvalProvenance:
+    trained = subject.run.provenance if subject.run else None
+    if subject.gguf:
+        trained = ExportFolder(subject.gguf.parent.parent).provenance
+    given = {name: getattr(options, name) for name in RECORDED_OPTIONS}
+    examples = json.dumps([case.example for case in rows.cases], sort_keys=True)
+    return EvalProvenance(
+        created=now(),
+        options={name: shareable(value) for name, value in given.items() if value is not None},
+        versions=versions_of("torch", "transformers", *(["llama-cpp-python"] if subject.gguf else ["peft"])),
+        target=subject.label,
+        base_model=trained.base_model if trained else subject.model.public_name,
+        base_revision=trained.base_revision if trained else subject.model.revision,
+        data=rows.source,
+        data_digest=hashlib.sha256(examples.encode()).hexdigest(),
+        rows=len(rows.cases),
+        run=trained,
+        gguf=subject.gguf is not None,
+    )
 
 
 def _left_out(cases: Sequence[Case], answers: Sequence[Answer]) -> list[str]:
@@ -135,12 +172,12 @@ def _choose_metrics(
     return {name: possible[name] for name in names if name in possible}
 
 
-def _enforce(gates: Sequence[Gate], result: Evaluation) -> None:
-    failed = [gate for gate in gates if not gate.passes(result.metrics)]
-    if failed:
-        show_unless_shown(result)
-        found = "; ".join(f"{gate.text} (it is {gate.value_in_words(result.metrics)})" for gate in failed)
-        raise TuneError(
-            f"{units.count(len(failed), 'gate')} failed: {found}.",
-            f"The scores are kept in {result.path.parent}. Without --gate, the same command returns them at once.",
-        )
+def gate_failure(result: Evaluation) -> TuneError | None:
+    failed = [gate for gate in result._view.gates if not gate.passes(result.metrics)]
+    if not failed:
+        return None
+    found = "; ".join(f"{gate.text} (it is {gate.value_in_words(result.metrics)})" for gate in failed)
+    return TuneError(
+        f"{units.count(len(failed), 'gate')} failed: {found}.",
+        f"The scores are kept in {result.path.parent}. Without --gate, the same command returns them at once.",
+    )

@@ -9,6 +9,7 @@ from tune_magics.errors import TuneError, writing_to
 from tune_magics.panels.display import Displayed
 from tune_magics.panels.eval_panel import EvalView, show_evaluation
 from tune_magics.scoring.tables import require_table_name, write_table
+from tune_magics.specs.export import EvalProvenance
 from tune_magics.store.evaluations import evaluations_home
 from tune_magics.store.files import replacing
 from tune_magics.store.runs import cache_key
@@ -17,7 +18,7 @@ from tune_magics.store.runs import cache_key
 class Evaluation(Displayed):
     """The scores of one model, beside those of its base model."""
 
-    def __init__(self, view: EvalView, overlap: int) -> None:
+    def __init__(self, view: EvalView, overlap: int, provenance: EvalProvenance, cached: bool) -> None:
         self._view = view
         estimates = view.estimates
         self.metrics = {key: estimate.value for key, estimate in estimates.items()}
@@ -28,8 +29,13 @@ class Evaluation(Displayed):
         """A dict for each row: its prompt, the expected answer, both models' answers, and their scores."""
         self.overlap = overlap
         """How many rows of the data also occur in the training data."""
-        self.path = evaluations_home() / cache_key(view.title, view.source, self.metrics) / "rows.jsonl"
-        """The saved rows. metrics.json is beside them."""
+        self.cached = cached
+        """Whether every answer was already stored, so that nothing was generated."""
+        self.provenance = provenance.model_dump(mode="json")
+        """What was scored, on which rows, how and when. The run's own provenance is under `run`."""
+        key = cache_key(provenance.model_dump(exclude={"created"}), self.metrics)
+        self.path = evaluations_home() / key / "rows.jsonl"
+        """The saved rows. metrics.json and provenance.json are beside them."""
 
     def to_frame(self) -> Any:
         """The rows as a pandas DataFrame."""
@@ -54,8 +60,9 @@ class Evaluation(Displayed):
     def _keep(self) -> None:
         self.save(self.path)
         summary = {"metrics": self.metrics, "intervals": self.intervals, "overlap": self.overlap}
-        with writing_to(self.path):
-            self.path.with_name("metrics.json").write_text(json.dumps(summary, indent=1))
+        for name, content in (("metrics.json", summary), ("provenance.json", self.provenance)):
+            with writing_to(self.path), replacing(self.path.with_name(name)) as scratch:
+                scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False), encoding="utf-8")
 
     def _show(self) -> None:
         show_evaluation(self._view, self.path, mask)

@@ -25,7 +25,7 @@ from tune_magics.store.files import replacing
 from tune_magics.store.runs import ExportFolder, RunFolder, cache_key, folder_for
 
 # Raise this when the same run and options would give other files, so that old exports are not reused.
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 COPY_MARKER = ".tune-export"
 
 
@@ -53,6 +53,11 @@ class Export(Displayed):
     def verification(self) -> Verification | None:
         """How the GGUF compares with the trained model. None without llama-cpp-python."""
         return self.files[0].verification if self.files else None
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The run's provenance, with this export's time, options and package versions under `export`."""
+        return self._folder.provenance.model_dump(mode="json")
 
     def llama(self, **settings: Any) -> Any:
         """The GGUF as a `llama_cpp.Llama` in this process. `settings` go to its constructor."""

@@ -8,6 +8,7 @@ from tune_magics.errors import TuneError
 from tune_magics.jobs.batch import follow, request_stop
 from tune_magics.panels.display import Displayed
 from tune_magics.specs.events import Status
+from tune_magics.store.labels import Stage
 from tune_magics.store.runs import RunFolder, all_runs, find_run, home
 
 
@@ -23,6 +24,24 @@ class Run(Displayed):
     @property
     def id(self) -> str:
         return self._folder.id
+
+    @property
+    def name(self) -> str:
+        return self._folder.label.name
+
+    @property
+    def version(self) -> int | None:
+        """Its number among the runs of its name."""
+        return self._folder.label.version
+
+    @property
+    def stage(self) -> Stage | None:
+        return self._folder.label.stage
+
+    @property
+    def provenance(self) -> dict[str, Any] | None:
+        """Where the weights came from: base model, data, settings and earlier stages. None until some are saved."""
+        return self._folder.provenance.model_dump(mode="json") if self._folder.has_weights else None
 
     @property
     def path(self) -> Path:

@@ -1,44 +1,160 @@
 """`runs` and `stop`: the runs in TUNE_HOME, from any kernel."""
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast, get_args
+
+from tune_magics import units
 from tune_magics.api.run import Run, run_folder
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
 from tune_magics.panels.display import Displayed
-from tune_magics.panels.markup import present
-from tune_magics.specs.options.common import Options, RunOptions
-from tune_magics.store.runs import all_runs, home
+from tune_magics.panels.run_details import show_details, show_disk
+from tune_magics.panels.runs_panel import show_comparison, show_history
+from tune_magics.specs.options.common import RunOptions, plain_name
+from tune_magics.specs.options.runs import RunsOptions
+from tune_magics.specs.validation import did_you_mean
+from tune_magics.store import disk, registry
+from tune_magics.store.labels import Stage
+from tune_magics.store.runs import RunFolder, all_runs, find_runs, home
+from tune_magics.store.summaries import Summary, summarise
+
+View = Callable[[Sequence[Summary], list[str]], None]
 
 
 class RunList(list[Run], Displayed):
-    def __init__(self) -> None:
-        self._unreadable: list[str] = []
-        for folder in all_runs():
+    def __init__(self, folders: Iterable[RunFolder], view: View = show_history, *notices: str) -> None:
+        self._view, self._notices = view, list(notices)
+        for folder in folders:
             try:
                 self.append(Run(folder))
             except TuneError as error:
-                self._unreadable.append(f"{error.message} {error.fix}")
+                self._notices.append(f"{error.message} {error.fix}")
 
     def _show(self) -> None:
-        rows = []
-        for run in self:
-            history = run._folder.history
-            loss = f"{history.validations[-1].loss:.3f}" if history.validations else ""
-            rows.append((run.id, run.status, run._job.model.public_name, len(history.steps), loss))
-        present("runs", "runs", rows=rows, home=str(home()), notices=self._unreadable)
+        self._view([summarise(run._folder, run._job) for run in self if run.path.exists()], self._notices)
 
 
-@verb(Options)
-def runs(options: Options) -> list[Run]:
-    """List the runs, the latest first."""
-    return RunList()
+@verb(RunsOptions)
+def runs(options: RunsOptions) -> list[Run]:
+    """List the runs, the latest first; or show, compare, rename, stage, measure, clean or remove them."""
+    action, given = options.action, list(options.run)
+    if options.to is not None and action not in ("rename", "stage"):
+        raise TuneError(f"--to has no meaning for {action}.", "It belongs to rename and stage.")
+    if options.exports and action != "clean":
+        raise TuneError(f"--exports has no meaning for {action}.", "It belongs to clean.")
+    if action in ("rename", "stage"):
+        words = given if options.to is None else [*given, options.to]
+        if len(words) != 2 or not isinstance(words[1], str):
+            example = "support-bot" if action == "rename" else "production"
+            raise TuneError(
+                f"{action} takes one run and its new {'name' if action == 'rename' else 'stage'}.",
+                f"For example: %tune runs {action} tickets@2 {example}",
+            )
+        return (_rename if action == "rename" else _stage)(run_folder(words[0]), words[1])
+    if action == "remove":
+        return _remove(given)
+    if action == "show":
+        return RunList([run_folder(one) for one in given] or _some(all_runs())[:1], show_details)
+    folders = _unique(folder for one in given for folder in _every(one)) if given else all_runs()
+    if action == "compare":
+        return _compare(folders if given else folders[:2])
+    if action == "clean":
+        freed = disk.clean(folders, options.exports, caches=not given)
+        return RunList(
+            folders, show_disk, f"Freed {units.size(freed)}." if freed else "There was nothing to clean."
+        )
+    return RunList(folders, show_disk if action == "disk" else show_history)
+
+
+def _every(reference: object) -> list[RunFolder]:
+    return find_runs(reference) if isinstance(reference, str) else [run_folder(reference)]
+
+
+def _unique(folders: Iterable[RunFolder]) -> list[RunFolder]:
+    return list({folder.path.resolve(): folder for folder in folders}.values())
+
+
+def _some(folders: list[RunFolder]) -> list[RunFolder]:
+    if not folders:
+        raise TuneError(f"There is no run in {home()}.", "Start one with %tune train DATA.")
+    return folders
+
+
+def _compare(folders: list[RunFolder]) -> RunList:
+    if len(_some(folders)) < 2:
+        raise TuneError(
+            f"There is nothing to compare {folders[0].id} with.",
+            "Name two runs or more; %tune runs lists them.",
+        )
+    return RunList(folders, show_comparison)
+
+
+def _at_home(run: RunFolder) -> RunFolder:
+    if run.path.parent.resolve() != home().resolve() or run.id[0] == ".":
+        raise TuneError(
+            f"{run.path} is not one of the runs in {home()}, so it is left as it is.",
+            "Set TUNE_HOME to the folder that holds it.",
+        )
+    return run
+
+
+def _rename(run: RunFolder, name: str) -> RunList:
+    try:
+        plain_name(name)
+    except ValueError as error:
+        raise TuneError(f"The new name {error}; got {name!r}.", "Choose another.") from None
+    if (home() / name).is_dir():
+        raise TuneError(f"{name} is a folder in {home()}, so it cannot be a name too.", "Choose another.")
+    before = run.label
+    registry.rename(_at_home(run), name)
+    done = f"{before} is now {run.label}. Its id and its old name still refer to it."
+    return RunList([run], show_details, *([done] if before.name != name else []))
+
+
+def _stage(run: RunFolder, stage: str) -> RunList:
+    stages = (*get_args(Stage), "none")
+    if stage not in stages:
+        raise TuneError(
+            f"{stage!r} is not a stage.{did_you_mean(stage, stages)}", f"The stages are {', '.join(stages)}."
+        )
+    if stage in ("staging", "production") and (not run.has_weights or run.status == "running"):
+        raise TuneError(
+            f"Run {run.id} {'is still training' if run.status == 'running' else 'has saved no weights'}, "
+            f"so it cannot go to {stage}.",
+            "Let it finish, or choose another version.",
+        )
+    displaced = registry.set_stage(_at_home(run), None if stage == "none" else cast(Stage, stage))
+    notices = [f"{run.label} has no stage now." if stage == "none" else f"{run.label} is now {stage}."]
+    notices += [f"{label} was {stage}, and is now archived." for label in displaced]
+    return RunList(find_runs(run.label.name), show_history, " ".join(notices))
+
+
+def _remove(given: Sequence[Any]) -> RunList:
+    if not given:
+        raise TuneError(
+            "Name the runs to remove.",
+            "For example: %tune runs remove tickets@1. %tune runs disk shows their sizes.",
+        )
+    folders = []
+    for reference in given:
+        found = _every(reference)
+        if len(found) > 1:
+            raise TuneError(
+                f"{reference} is {len(found)} runs, so nothing was removed.",
+                f"Name each one: {' '.join(str(run.label) for run in found[:10])}",
+            )
+        folders.append(_at_home(found[0]))
+    folders = _unique(folders)
+    freed = disk.remove_runs(folders)
+    names = ", ".join(folder.id for folder in folders)
+    return RunList(all_runs(), show_history, f"Removed {names}, which freed {units.size(freed)}.")
 
 
 @verb(RunOptions)
 def stop(options: RunOptions) -> Run:
     """Save and stop a run that is training."""
-    if options.run is not None:
-        return Run(run_folder(options.run)).stop()
-    running = next((folder for folder in all_runs() if folder.status == "running"), None)
-    if running is None:
+    folders = all_runs() if options.run is None else _every(options.run)
+    running = next((folder for folder in folders if folder.has_worker() and folder.status == "running"), None)
+    if running is None and options.run is None:
         raise TuneError(f"No run in {home()} is training.", "%tune runs lists them all.")
-    return Run(running).stop()
+    return Run(running or folders[0]).stop()

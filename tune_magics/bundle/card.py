@@ -1,12 +1,10 @@
 """The model card: a README that the Hugging Face hub also understands."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from tune_magics import units
+from tune_magics.bundle.provenance_card import opening, table, training
 from tune_magics.bundle.quoting import markdown_block, markdown_text
 from tune_magics.bundle.scripts import ollama_name
 from tune_magics.specs.export import GgufFile, Provenance, Verification
@@ -26,32 +24,16 @@ def model_card(
     limits: Sequence[str],
 ) -> str:
     sections = [
-        _front_matter(provenance),
-        f"# {markdown_text(provenance.name)}",
-        f"{markdown_text(provenance.base_model)}, fine-tuned with tune-magics on "
-        f"{units.count(provenance.rows, 'row')} of {markdown_text(provenance.data)}.",
+        *opening(provenance, ["gguf", "ollama"]),
         *_files(folder, files),
         *_usage(files, provenance),
         *_prompt_format(chat_format, provenance),
         *_verification(files),
         "## Limits",
         "\n".join(f"- {limit}" for limit in [*limits, _NO_TOOLS]),
-        *_training(provenance),
+        *training(provenance),
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _front_matter(provenance: Provenance) -> str:
-    # The hub rejects a card whose base model is not one of its ids.
-    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", provenance.base_model)
-    fields = {
-        "license": provenance.license,
-        "base_model": provenance.base_model if on_hub else None,
-        "base_model_relation": "finetune" if on_hub else None,
-        "pipeline_tag": "text-generation",
-        "tags": ["gguf", "ollama", "tune-magics"],
-    }
-    return f"---\n{yaml.safe_dump({k: v for k, v in fields.items() if v}, sort_keys=False)}---"
 
 
 def _files(folder: Path, files: Sequence[GgufFile]) -> list[str]:
@@ -64,7 +46,7 @@ def _files(folder: Path, files: Sequence[GgufFile]) -> list[str]:
         )
         for file in files
     ]
-    sections = ["## Files", _table(("File", "Type", "Size", "Bits per weight"), rows)]
+    sections = ["## Files", table(("File", "Type", "Size", "Bits per weight"), rows)]
     sections += [
         f"{markdown_text(path.name)} is the adapter alone, for llama.cpp's `--lora` beside the base model."
         for path in sorted(folder.glob("*-lora.gguf"))
@@ -123,7 +105,7 @@ def _verification(files: Sequence[GgufFile]) -> list[str]:
         f"{'' if measured.held_out else ' (the run held none out)'}. "
         f"The trained model ended {measured.trained_stops:.0%} of its own answers. "
         "Speeds are those of the machine that made the export.",
-        _table(header, [(file.quant, *_figures(file.verification)) for file in files]),
+        table(header, [(file.quant, *_figures(file.verification)) for file in files]),
     ]
 
 
@@ -139,24 +121,3 @@ def _figures(verification: Verification | None) -> list[str]:
         f"{verification.tokens_per_second:.1f}",
         f"{verification.seconds_to_first_token:.2f} s",
     ]
-
-
-def _training(provenance: Provenance) -> list[str]:
-    rows = [
-        ("Run", provenance.run_id),
-        ("Base model", provenance.base_model),
-        ("Base revision", provenance.base_revision),
-        ("Base licence", provenance.license or "not stated: check it before you share this model"),
-        ("Data", provenance.data),
-        ("Data digest", provenance.data_digest),
-        ("Rows", f"{provenance.rows:,}"),
-        ("Steps", f"{provenance.steps:,}"),
-        *provenance.settings.items(),
-        ("Versions", ", ".join(f"{package} {version}" for package, version in provenance.versions.items())),
-    ]
-    return ["## Training", _table(("Setting", "Value"), rows)]
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)

@@ -14,7 +14,7 @@ from tune_magics.specs.base import Reporter
 from tune_magics.specs.export import GgufFile, Provenance
 from tune_magics.specs.model import ChatFormat
 
-_CHECKSUMS = "SHA256SUMS"
+CHECKSUMS = "SHA256SUMS"
 
 
 def write_bundle(
@@ -44,7 +44,7 @@ def write_bundle(
     # Without a byte order mark, Windows PowerShell reads a script in the system's code page.
     texts["install.ps1"] = "\ufeff" + powershell_script(name, modelfiles, digests)
     digests |= {filename: hashlib.sha256(text.encode()).hexdigest() for filename, text in texts.items()}
-    texts[_CHECKSUMS] = "".join(f"{digests[filename]}  {filename}\n" for filename in sorted(digests))
+    texts[CHECKSUMS] = "".join(f"{digests[filename]}  {filename}\n" for filename in sorted(digests))
 
     with writing_to(folder):
         for filename, text in texts.items():
@@ -52,7 +52,7 @@ def write_bundle(
 
 
 def _digest_files(folder: Path, reporter: Reporter) -> dict[str, str]:
-    paths = [path for path in folder.rglob("*") if path.is_file() and path != folder / _CHECKSUMS]
+    paths = [path for path in folder.rglob("*") if path.is_file() and path != folder / CHECKSUMS]
     total, done = sum(path.stat().st_size for path in paths), 0
     digests = {}
     for path in paths:

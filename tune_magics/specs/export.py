@@ -65,16 +65,44 @@ def recommend(files: Sequence[GgufFile]) -> GgufFile | None:
     return min(faithful, key=lambda file: file.size_bytes, default=None)
 
 
+class Making(Spec, frozen=True):
+    """When, how and with what a step after training was done."""
+
+    created: str
+    options: dict[str, str]
+    versions: dict[str, str]
+
+
+class EarlierRun(Spec, frozen=True):
+    """One stage of training. Of a run that was gone when the next was saved, only the id and step are known."""
+
+    run_id: str
+    steps: int
+    data: str | None = None
+    data_digest: str | None = None
+    data_license: str | None = None
+    classification: Classification | None = None
+    rows: int | None = None
+    settings: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    created: str | None = None
+
+
 class Provenance(Spec, frozen=True):
     """Where a trained model came from. Safe to share: it holds no token and no path."""
 
     name: str
     run_id: str
     base_model: str
+    """The model before every stage of training."""
     base_revision: str
     license: str | None
+    """The base model's."""
     data: str
     data_digest: str
+    data_license: str | None = None
+    classification: Classification | None = None
+    """The strictest that was declared for this data or for that of an earlier stage."""
     rows: int
     steps: int
     context_length: int
@@ -82,3 +110,28 @@ class Provenance(Spec, frozen=True):
     settings: dict[str, str]
     """The training settings as chosen, such as `tuning` and `lr`."""
     versions: dict[str, str]
+    created: str | None = None
+    """When the weights were saved, in UTC."""
+    parents: tuple[EarlierRun, ...] = ()
+    """The stages that this run continues, the first one first."""
+    export: Making | None = None
+
+    @property
+    def lineage(self) -> tuple[EarlierRun, ...]:
+        """Every stage, this one last."""
+        return (*self.parents, EarlierRun(**self.model_dump(include=set(EarlierRun.model_fields))))
+
+
+class EvalProvenance(Making, frozen=True):
+    """What was scored on which rows. Safe to share, unlike the rows."""
+
+    target: str
+    base_model: str
+    base_revision: str
+    data: str
+    data_digest: str
+    """Of the rows that were scored."""
+    rows: int
+    run: Provenance | None
+    """None: a plain model."""
+    gguf: bool

@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args
 
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Example
@@ -15,6 +16,7 @@ from tune_magics.specs.jobs import ExportJob, TrainJob
 from tune_magics.specs.model import ChatFormat
 from tune_magics.specs.validation import did_you_mean
 from tune_magics.store.job_folder import JobFolder
+from tune_magics.store.labels import Label, Stage
 
 FolderT = TypeVar("FolderT", bound=JobFolder)
 
@@ -67,10 +69,26 @@ class RunFolder(JobFolder):
         self.chat_format_file = path / "chat_format.json"
         self.provenance_file = path / "provenance.json"
         self.exports = path / "exports"
+        self.label_file = path / "label.json"
 
     @property
     def job(self) -> TrainJob:
         return cast(TrainJob, self.read_job())
+
+    @property
+    def label(self) -> Label:
+        try:
+            return Label.model_validate_json(self.label_file.read_bytes())
+        except (OSError, ValueError):
+            return Label(name=self.job.name)
+
+    @property
+    def readable_label(self) -> Label | None:
+        """None for a damaged run, which must not hide the others."""
+        try:
+            return self.label
+        except TuneError:
+            return None
 
     @property
     def chat_format(self) -> ChatFormat:
@@ -84,9 +102,12 @@ class RunFolder(JobFolder):
     def has_weights(self) -> bool:
         return self.history.saved_step is not None and self.weights.is_dir()
 
+    def all_exports(self) -> list["ExportFolder"]:
+        return _latest_first(ExportFolder, self.exports)
+
     def latest_export(self) -> "ExportFolder | None":
         """The latest finished GGUF export of the weights as they are now."""
-        for export in _latest_first(ExportFolder, self.exports):
+        for export in self.all_exports():
             if export.is_complete and export.job.quants and export.job.step == self.history.saved_step:
                 return export
         return None
@@ -101,6 +122,11 @@ class ExportFolder(JobFolder):
     @property
     def job(self) -> ExportJob:
         return cast(ExportJob, self.read_job())
+
+    @property
+    def provenance(self) -> Provenance:
+        own = self.bundle / "provenance.json"
+        return Provenance.model_validate_json(own.read_bytes()) if own.exists() else self.run.provenance
 
     @property
     def is_complete(self) -> bool:
@@ -124,21 +150,55 @@ def all_runs() -> list[RunFolder]:
     return _latest_first(RunFolder, home())
 
 
+def labelled_runs() -> list[tuple[RunFolder, Label]]:
+    return [(run, label) for run in all_runs() if (label := run.readable_label)]
+
+
 def find_run(reference: str) -> RunFolder:
-    """A run by its id, its folder, or its name (then the latest of that name)."""
-    for path in (home() / reference, Path(reference).expanduser().absolute()):
-        if RunFolder(path).train_file.exists():
-            return RunFolder(path)
-    runs = all_runs()
-    names = {run.id: run for run in runs} | {run.job.name: run for run in reversed(runs)}
-    if reference in names:
-        return names[reference]
+    """A run by its id, its folder, `name@version`, `name@stage`, or its name (then the one used last)."""
+    found = find_runs(reference)
+    if len(found) > 1 and "@" in reference:
+        raise TuneError(
+            f"{reference} could be any of {', '.join(run.id for run in found)}.", "Give the run's id."
+        )
+    return found[0]
+
+
+def find_runs(reference: str) -> list[RunFolder]:
+    """Every run that `reference` can mean, the latest first. There is at least one."""
+    for path in (home() / reference, Path(os.path.expanduser(reference)).absolute()):  # noqa: PTH111
+        run = RunFolder(path)
+        # A folder of data may hold a train.jsonl too.
+        with suppress(OSError):
+            if run.train_file.exists() and (run.job_file.exists() or run.events_file.exists()):
+                return [run]
+    runs = labelled_runs()
+    name, _, which = reference.partition("@")
+    found = [(run, label) for run, label in runs if label.answers_to(reference)]
+    if which in get_args(Stage):  # A renamed run stands in for its old name only until that has another.
+        found = [(run, label) for run, label in found if label.name == name] or found
+    if found:
+        return [run for run, _ in found]
+    if versions := [label for _, label in runs if label.answers_to(name)]:
+        listed = ", ".join(
+            f"{label} ({label.stage})" if label.stage else str(label) for label in versions[:10]
+        )
+        raise TuneError(
+            f"There is no {reference}.{did_you_mean(which, set(get_args(Stage)) - {which})} There are: {listed}.",
+            f"To give a version a stage: %tune runs stage {versions[0]} production",
+        )
+    known = [word for run, label in runs for word in (run.id, label.name)]
     raise TuneError(
-        f"There is no run {reference!r} in {home()}.{did_you_mean(reference, names)}",
+        f"There is no run {reference!r} in {home()}.{did_you_mean(reference, known)}",
         "%tune runs lists them. TUNE_HOME sets where runs are kept.",
     )
 
 
 def _latest_first(kind: type[FolderT], parent: Path) -> list[FolderT]:
-    found = (kind(job.parent) for job in parent.glob("*/job.json") if job.parent.name[0] != ".")
-    return sorted(found, key=lambda folder: folder.last_used, reverse=True)
+    used = {}
+    for path in parent.iterdir() if parent.is_dir() else ():
+        folder = kind(path)
+        with suppress(OSError):  # Another kernel may be removing it.
+            if path.name[0] != "." and folder.job_file.exists():
+                used[folder] = folder.last_used
+    return sorted(used, key=used.__getitem__, reverse=True)

@@ -4,9 +4,11 @@ from pydantic import TypeAdapter
 
 from tune_magics.bundle import write_bundle
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.export import GgufFile
+from tune_magics.specs.export import GgufFile, Making
 from tune_magics.store.files import replacing
+from tune_magics.store.provenance import now, versions_of
 from tune_magics.store.runs import ExportFolder, read_examples
+from tune_magics.store.settings import shareable
 from tune_magics.worker.download import model_folder
 from tune_magics.worker.export.pipeline import export_ggufs, export_lora, export_merged
 from tune_magics.worker.export.trained import TrainedModel
@@ -14,7 +16,13 @@ from tune_magics.worker.export.trained import TrainedModel
 
 def export(folder: ExportFolder, reporter: Reporter) -> None:
     job, run = folder.job, folder.run
-    provenance = run.provenance
+    options = job.model_dump(include={"quants", "imatrix", "merged", "lora", "converter"})
+    made = Making(
+        created=now(),
+        options={name: shareable(value) for name, value in options.items() if value not in (None, ())},
+        versions=versions_of("gguf", "llama-cpp-python"),
+    )
+    provenance = run.provenance.model_copy(update={"export": made})
     if run.status != "succeeded":
         reporter.notice(f"This run did not finish. These are its weights at step {job.step}.")
     if job.quants and any("tools" in example for _, _, example in read_examples(run.train_file)):
@@ -30,6 +38,7 @@ def export(folder: ExportFolder, reporter: Reporter) -> None:
     )
     with replacing(folder.bundle) as bundle:
         bundle.mkdir()
+        (bundle / "provenance.json").write_bytes(provenance.model_dump_json(indent=1).encode())
         if job.lora:
             export_lora(model, bundle / f"{provenance.name}-lora.gguf", reporter)
         files = []

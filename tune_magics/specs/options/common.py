@@ -69,4 +69,4 @@ class Options(Spec, frozen=True):
 
 class RunOptions(Options, frozen=True):
     run: Any = Field(default=None, kw_only=False)
-    """A run, or its id, name or folder. Default: the latest suitable one."""
+    """A run, or its id, name, name@version, name@stage or folder. Default: the latest suitable one."""

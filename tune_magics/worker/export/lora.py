@@ -12,6 +12,7 @@ from tune_magics.worker.export.blueprint import Blueprint, Tensor, write_gguf
 from tune_magics.worker.export.convert import placements
 from tune_magics.worker.export.disk import require_space, work_folder
 from tune_magics.worker.export.families import FAMILIES, export_blocker, read_config
+from tune_magics.worker.export.identity import identity_keys
 from tune_magics.worker.export.merge import EMBEDDING, HEAD, finite
 from tune_magics.worker.export.trained import TrainedModel
 
@@ -47,8 +48,7 @@ def export_lora(model: TrainedModel, path: Path, reporter: Reporter) -> None:
     metadata = {
         "general.type": "adapter",
         "general.name": model.provenance.name,
-        "general.base_model.count": 1,
-        "general.base_model.0.name": model.provenance.base_model,
+        **identity_keys(model.provenance),
         "adapter.type": "lora",
         "adapter.lora.alpha": float(adapter.alpha),
     }

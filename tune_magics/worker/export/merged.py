@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+from tune_magics.bundle.provenance_card import weights_card
 from tune_magics.errors import writing_to
 from tune_magics.specs.base import Reporter
 from tune_magics.worker.export.adapter import is_adapter
@@ -21,10 +22,13 @@ BASE_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "*processor_config.
 
 
 def export_merged(model: TrainedModel, folder: Path, reporter: Reporter) -> None:
-    """16-bit safetensors with the config, tokenizer and chat template."""
+    """16-bit safetensors with the config, tokenizer, chat template, card and provenance."""
     with work_folder(folder) as staging:
         write_merged(model, staging, reporter)
         with writing_to(folder):
+            card = weights_card(model.provenance, model.chat_format, is_adapter=False, place=".")
+            (staging / "README.md").write_bytes(card.encode())
+            (staging / "provenance.json").write_bytes(model.provenance.model_dump_json(indent=1).encode())
             # Without its config the folder loads as nothing, so no mix of old and new files can be used.
             for old in [folder / "config.json", *folder.glob("model*.safetensors*")]:
                 old.unlink(missing_ok=True)

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from tokenizers import Tokenizer
 
 from tune_magics.errors import TuneError, writing_to
 from tune_magics.planning.llama import has_llama, require_llama
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.export import GgufFile, Provenance, Quant
+from tune_magics.specs.export import GgufFile, Quant
 from tune_magics.worker.export.blueprint import PLAIN_TYPES, Blueprint, write_gguf
 from tune_magics.worker.export.convert import USE_CONVERTER, context_caveat, convert
 from tune_magics.worker.export.disk import place_for_scratch, work_folder
 from tune_magics.worker.export.external import convert_externally, find_script
 from tune_magics.worker.export.families import export_blocker, read_config
+from tune_magics.worker.export.identity import identity_keys
 from tune_magics.worker.export.lora import export_lora
 from tune_magics.worker.export.merged import export_merged, merged_bytes
 from tune_magics.worker.export.recording import load_recording
@@ -64,7 +62,8 @@ def export_ggufs(
             if script
             else convert(model, recording)
         )
-        keys = _identity(model.provenance, tokenizer)
+        keys = {"general.type": "model", "general.name": safe_model_name(model.provenance.name, tokenizer)}
+        keys |= identity_keys(model.provenance)
         keys |= chat_keys(tokenizer, model.chat_format, recording.cases, reporter)
         blueprint = replace(blueprint, metadata=blueprint.metadata | keys)
         importance = blueprint.importance if imatrix else {}
@@ -120,19 +119,3 @@ def _written(blueprint: Blueprint, path: Path, quant: str, reporter: Reporter) -
     if not path.exists():
         write_gguf(blueprint, path, quant, partial(reporter.phase, f"Converting to {quant}"))
     return path
-
-
-def _identity(provenance: Provenance, tokenizer: Tokenizer) -> dict[str, Any]:
-    keys = {
-        "general.type": "model",
-        "general.name": safe_model_name(provenance.name, tokenizer),
-        "general.license": provenance.license,
-        "general.base_model.count": 1,
-        "general.base_model.0.name": provenance.base_model,
-        "general.base_model.0.version": provenance.base_revision,
-        "general.dataset.count": 1,
-        "general.dataset.0.name": provenance.data,
-        "general.dataset.0.version": provenance.data_digest,
-        "tune_magics.run_id": provenance.run_id,
-    }
-    return {key: value for key, value in keys.items() if value}

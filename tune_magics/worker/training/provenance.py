@@ -1,50 +1,56 @@
 """Where a run's weights came from."""
 
-import importlib.metadata
 from pathlib import Path
 
 from huggingface_hub import metadata_load
 from yaml import YAMLError
 
-from tune_magics.specs.export import Provenance
+from tune_magics.specs.export import EarlierRun, Provenance
 from tune_magics.specs.plan import ModelShape, TrainPlan
 from tune_magics.specs.resident import USUAL_CONTEXT
+from tune_magics.store.provenance import now, strictest, versions_of
 from tune_magics.store.runs import RunFolder
+from tune_magics.store.settings import settings_of
 
-RECORDED_PACKAGES = ("tune-magics", "torch", "transformers", "peft")
+RECORDED_PACKAGES = ("torch", "transformers", "peft", "trl")
 
 
 def provenance_of(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape, step: int) -> Provenance:
     job = run.job
-    asked = job.settings
-    settings = {
-        "method": asked.method,
-        "tuning": plan.tuning,
-        "precision": plan.precision,
-        "lr": f"{plan.lr:g}",
-    }
-    if plan.tuning != "full":
-        alpha = asked.alpha or 2 * asked.rank
-        settings |= {"rank": str(asked.rank), "alpha": f"{alpha:g}", "targets": ",".join(asked.targets)}
-    settings |= {
-        "batch_size": str(asked.batch_size),
-        "max_length": str(plan.max_length),
-        "seed": str(asked.seed),
-    }
+    # A merged export carries its provenance too, so training on one keeps its history.
+    earlier = _read(RunFolder(run.path.with_name(job.parent.id) if job.parent else base).provenance_file)
+    parents: list[EarlierRun] = []
+    if earlier:
+        parents = list(earlier.lineage)
+        if job.parent:  # It may have been trained on since.
+            parents[-1] = parents[-1].model_copy(update={"steps": job.parent.step})
+    elif job.parent:
+        parents = [EarlierRun(run_id=job.parent.id, steps=job.parent.step)]
     return Provenance(
         name=job.name,
         run_id=run.id,
-        base_model=job.model.public_name,
-        base_revision=job.model.revision,
-        license=_license(base),
+        base_model=earlier.base_model if earlier else job.model.public_name,
+        base_revision=earlier.base_revision if earlier else job.model.revision,
+        license=earlier.license if earlier else _license(base),
         data=job.data,
         data_digest=job.data_digest,
+        data_license=job.license,
+        classification=strictest([job.classification, *(parent.classification for parent in parents)]),
         rows=plan.train_rows,
         steps=step,
         context_length=min(max(USUAL_CONTEXT, plan.max_length), shape.context),
-        settings=settings,
-        versions={package: importlib.metadata.version(package) for package in RECORDED_PACKAGES},
+        settings=settings_of(job, plan),
+        versions=versions_of(*RECORDED_PACKAGES),
+        created=now(),
+        parents=tuple(parents),
     )
+
+
+def _read(path: Path) -> Provenance | None:
+    try:
+        return Provenance.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def _license(base: Path) -> str | None:

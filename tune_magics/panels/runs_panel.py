@@ -1,0 +1,169 @@
+"""The Runs panel: a sortable history, with the curves of the chosen runs overlaid and what differs between them."""
+
+import functools
+import itertools
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tune_magics import units
+from tune_magics.panels.display import display_mode
+from tune_magics.panels.markup import STATIC, fragment, present
+from tune_magics.panels.runs_plot import COLOURS, overlaid_plot
+from tune_magics.panels.runs_table import (
+    NOT_SET,
+    Row,
+    aligned,
+    described,
+    differing,
+    history_table,
+    number,
+    results,
+)
+from tune_magics.store.evaluations import evaluations_of, stored_metrics
+from tune_magics.store.runs import home
+from tune_magics.store.summaries import Summary
+
+CHOSEN_AT_FIRST = 4
+STATIC_ROWS = 50
+MOST_POINTS = 150
+
+
+@functools.cache
+def runs_stylesheet() -> str:
+    return (STATIC / "runs.css").read_text(encoding="utf-8")
+
+
+def show_history(runs: Sequence[Summary], notices: list[str]) -> None:
+    chosen = [run for run in runs if run.last][:CHOSEN_AT_FIRST]
+    _show(units.count(len(runs), "run"), runs, chosen, notices, compared=False)
+
+
+def show_comparison(runs: Sequence[Summary], notices: list[str]) -> None:
+    _show(f"{units.count(len(runs), 'run')} compared", runs, runs, notices, compared=True)
+
+
+def _show(
+    title: str, runs: Sequence[Summary], chosen: Sequence[Summary], notices: list[str], compared: bool
+) -> None:
+    headings, rows = history_table(runs)
+    colours = dict(zip((run.folder.id for run in chosen), itertools.cycle(COLOURS)))
+    mode = display_mode()
+    differences = _differences(chosen)
+    curves = [] if mode == "text" else [curve_of(run, colours[run.folder.id]) for run in chosen]
+    values = {"title": title, "home": str(home()), "headings": headings, "notices": notices}
+    twin = uuid.uuid4().hex
+    kept = rows if mode == "text" else rows[:STATIC_ROWS]
+    present(
+        "runs",
+        "runs",
+        **values,
+        rows=kept,
+        left_out=len(rows) - len(kept),
+        lines=_lines(headings, kept),
+        difference_lines=_difference_lines(chosen, differences) if compared else [],
+        chosen=chosen,
+        colours=colours,
+        differences=differences,
+        plot=overlaid_plot(curves) if any(curve["train"] for curve in curves) else None,
+        style=runs_stylesheet(),
+        twin=twin,
+    )
+    if mode == "widget" and len(runs) > 1:
+        table = fragment("runs_history.html", **values, rows=rows, colours={}, live=True)
+        _show_widget(table, twin, {run.folder.id: run for run in runs}, curves)
+
+
+def _show_widget(table: str, twin: str, runs: Mapping[str, Summary], curves: list[dict[str, Any]]) -> None:
+    """It hides its static twin while it lives. In a reopened notebook, the twin is what remains."""
+    from IPython.display import display
+
+    from tune_magics.panels.runs_widget import RunsWidget
+
+    shown = {curve["id"]: curve for curve in curves}
+
+    def state() -> dict[str, Any]:
+        chosen = [runs[run_id] for run_id in shown]
+        colours = {run_id: curve["colour"] for run_id, curve in shown.items()}
+        html = fragment(
+            "runs_differences.html", chosen=chosen, colours=colours, differences=_differences(chosen)
+        )
+        return {"curves": list(shown.values()), "html": html}
+
+    def choose(request: dict[str, Any]) -> None:
+        run_id = request["id"]
+        shown.pop(run_id, None)
+        if request["chosen"] and run_id in runs:
+            used = [curve["colour"] for curve in shown.values()]
+            shown[run_id] = curve_of(runs[run_id], min(COLOURS, key=used.count))
+        widget.chosen = state()
+
+    widget = RunsWidget(choose, table_html=table, twin=twin, chosen=state())
+    display(widget)
+
+
+def curve_of(run: Summary, colour: str) -> dict[str, Any]:
+    """Each point of the training loss is the mean of several steps, so that curves stay apart where they cross."""
+    history = run.folder.history
+    stride = math.ceil(len(history.steps) / MOST_POINTS) or 1
+    groups = [history.steps[start : start + stride] for start in range(0, len(history.steps), stride)]
+    train = [(group[-1].step, sum(step.loss for step in group) / len(group)) for group in groups]
+    validation = [(point.step, point.loss) for point in history.validations]
+    return {"id": run.folder.id, "label": str(run.label), "colour": colour} | {
+        name: [(step, float(f"{loss:.5g}")) for step, loss in points if math.isfinite(loss)]
+        for name, points in (("train", train), ("validation", validation))
+    }
+
+
+def _differences(runs: Sequence[Summary]) -> dict[str, list[tuple[str, list[str]]]]:
+    """Sections of lines, each with a value for every run."""
+    if len(runs) < 2:
+        return {}
+    choices = [described(run) for run in runs]
+    measured = [{name: cell.text for name, cell in results(run).items()} for run in runs]
+    sections = {
+        "Settings that differ": [
+            (name, [run.get(name, NOT_SET) for run in choices]) for name in differing(choices)
+        ],
+        "Results": [(name, [run[name] for run in measured]) for name in measured[0]],
+    }
+    # Only scores on the very same rows stand side by side.
+    scores: dict[tuple[str, str], dict[int, dict[str, float]]] = {}
+    for index, run in enumerate(runs):
+        for folder, made in evaluations_of(run.folder.id):
+            if not made.gguf and made.run and run.folder.history.saved_step == made.run.steps:
+                title = f"Scores on {made.data} ({units.count(made.rows, 'row')})"
+                scores.setdefault((made.data_digest, title), {}).setdefault(index, stored_metrics(folder))
+    for (digest, title), by_run in scores.items():
+        names = dict.fromkeys(name for metrics in by_run.values() for name in metrics if "." not in name)
+        sections[f"{title}, digest {digest[:8]}" if title in sections else title] = [
+            (name, [number(by_run.get(index, {}).get(name)).text for index in range(len(runs))])
+            for name in names
+        ]
+    return sections
+
+
+def _lines(headings: list[str], rows: Sequence[Row]) -> list[str]:
+    body = [
+        [
+            " ".join(filter(None, [str(row.summary.label), row.summary.label.stage])),
+            row.summary.status,
+            *(cell.text for cell in row.cells),
+            row.summary.folder.id,
+        ]
+        for row in rows
+    ]
+    return aligned([["Run", "Status", *headings, "Id"], *body]) if body else []
+
+
+def _difference_lines(
+    runs: Sequence[Summary], sections: Mapping[str, list[tuple[str, list[str]]]]
+) -> list[str]:
+    lines: list[str] = []
+    for title, section in sections.items():
+        if title != "Results":  # The table above has them.
+            header = [title, *(str(run.label) for run in runs)]
+            table = aligned([header, *([f"- {name}", *values] for name, values in section)])
+            lines += ["", *(table if section else ["No setting differs."])]
+    return lines

@@ -1,0 +1,48 @@
+"""A run's settings as text that is safe to share, whatever options its method has."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+from tune_magics.specs.jobs import TrainJob
+from tune_magics.specs.plan import TrainPlan
+
+OF_ADAPTERS_ONLY = ("rank", "alpha", "dropout", "targets")
+_PATH = re.compile(r"^[/~.]|^[A-Za-z]:[/\\]|\\|/.*/|/.*\.(py|jsonl?|csv|txt|ya?ml|gguf)(:\w+)?$")
+
+
+def settings_of(job: TrainJob, plan: TrainPlan | None) -> dict[str, str]:
+    """What was asked, with the plan's choice wherever it made one."""
+    values = job.settings.model_dump() | {"max_length": job.max_length}
+    values["alpha"] = values["alpha"] or 2 * values["rank"]
+    if plan is not None:
+        values |= {name: chosen for name, chosen in vars(plan).items() if name in values}
+    unused = OF_ADAPTERS_ONLY if values["tuning"] == "full" else ()
+    return {
+        name: shareable(value)
+        for name, value in values.items()
+        if name not in unused and value is not None and value is not False and value != ()
+    }
+
+
+def base_name(job: TrainJob) -> str:
+    """What the run's weights apply to. The folder of a fully fine-tuned run goes by that run's id."""
+    folder = PurePath(job.model.name)
+    return folder.parent.name if job.parent and folder.name == "adapter" else job.model.public_name
+
+
+def shareable(value: Any) -> str:
+    """Of a path only its last name is kept, and of an address its host. A hub id stays whole."""
+    if isinstance(value, dict):
+        return ",".join(f"{key}={shareable(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list | tuple):
+        return ",".join(map(shareable, value))
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if callable(value):
+        return getattr(value, "__name__", "a function")
+    text = str(value)
+    if re.match(r"(?i)https?://", text):
+        return urlsplit(text).netloc.rpartition("@")[2]
+    return re.split(r"[/\\]", text.rstrip("/\\"))[-1] if _PATH.search(text) else text
