@@ -46,7 +46,7 @@ def test_runs_of_one_name_are_versions_and_a_number_is_never_given_twice():
     ]
     tune.runs("remove", "tickets@2")
     assert stored_run().label.version == 3
-    with pytest.raises(tune.TuneError, match="no tickets@2.*There are: tickets@3, tickets@1"):
+    with pytest.raises(tune.TuneError, match=r"no tickets@2.*There are: tickets@3, tickets@1"):
         find_run("tickets@2")
 
 
@@ -92,7 +92,7 @@ def test_the_same_train_call_returns_a_renamed_run(colour_run, tiny_base, tune_h
         ("comapre", "Did you mean compare"),
         ("compare tickets@1", "nothing to compare"),
         ("show tikets", "Did you mean tickets"),
-        ("show tickets@prod", "Did you mean production"),
+        ("show tickets@producton", "Did you mean production"),
         ("rename tickets", "one run and its new name"),
         ("rename tickets a@b", "letters, digits"),
         ("stage tickets@1 prodution", "Did you mean production"),

@@ -1,11 +1,185 @@
-"""`publish`."""
+"""`publish`: a run's adapter, merged model or GGUF, with its card, to the Hugging Face hub."""
 
+from pathlib import Path
+
+from tune_magics import units
+from tune_magics.api.exporting import Export, export
+from tune_magics.api.hub_repository import Repository, write_token
+from tune_magics.api.run import Run, trained_run
 from tune_magics.api.verb import verb
+from tune_magics.bundle.shipment import Shipment, bundle_shipment, model_shipment, require_absent
+from tune_magics.data.sensitive import find_sensitive
 from tune_magics.errors import TuneError
-from tune_magics.specs.options.common import Options
+from tune_magics.panels.display import Displayed
+from tune_magics.panels.markup import present
+from tune_magics.specs.export import Classification
+from tune_magics.specs.options.publishing import PublishOptions, repository_id
+from tune_magics.store.provenance import strictest
+from tune_magics.store.runs import ExportFolder, RunFolder
+
+KINDS = {"adapter": "The adapter", "merged": "The whole model", "gguf": "The GGUF"}
 
 
-@verb(Options)
-def publish(options: Options) -> None:
-    """Publish."""
-    raise TuneError("This verb is not built yet.")
+class Publication(Displayed):
+    """What `publish` uploaded."""
+
+    def __init__(
+        self, repository: Repository, commit: str, files: Shipment, title: str, notices: list[str]
+    ) -> None:
+        self.repo = repository.id
+        self.url = repository.url
+        self.public = repository.is_public
+        self.commit = commit
+        self.files = list(files)
+        """Their names in the repository."""
+        self._sizes = [
+            len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values()
+        ]
+        self._title, self._notices = title, notices
+
+    def __repr__(self) -> str:
+        return f"<Publication {self.url}: {'public' if self.public else 'private'}>"
+
+    def _show(self) -> None:
+        files = f"{', '.join(self.files)} ({units.size(sum(self._sizes))})"
+        facts = [("Commit", self.commit[:10]), ("Files", files)]
+        present("publish", "publish", done=self, title=self._title, notices=self._notices, facts=facts)
+
+
+@verb(PublishOptions)
+def publish(options: PublishOptions) -> Publication:
+    """Upload an adapter, merged model or GGUF with its card to the Hugging Face hub, privately by default."""
+    run, exported = _find(options)
+    what = options.what or _kind_of(run, exported)
+    notices = _check_sharing(run, what, options.public)
+    token = write_token()
+    repository = Repository(options.repo or _default_repo(run), token)
+    if not options.public:
+        repository.require_private()  # Before an export takes its minutes.
+    files = _shipment(run, exported, what, repository.id)
+    require_absent(
+        files, [("your hub token", token), *(("a path of this machine", p) for p in _private_paths(run))]
+    )
+
+    title = f"{KINDS[what]} of {run.id}"
+    try:
+        commit, older = repository.upload(files, options.public, title)
+    except KeyboardInterrupt:
+        raise TuneError(
+            "The upload was interrupted.", "Run it again; large files that arrived are not sent twice."
+        ) from None
+    if options.public and not repository.is_public:
+        notices.append(
+            f"{repository.id} was private and stays so, because its history would become public too. "
+            "You can change that in its settings."
+        )
+    if older:
+        notices.append(
+            f"The repository still holds {', '.join(older)}, which the new card does not describe."
+        )
+    return Publication(repository, commit, files, title, notices)
+
+
+def _find(options: PublishOptions) -> tuple[RunFolder, ExportFolder | None]:
+    target = options.target
+    if isinstance(target, Export):
+        return target._folder.run, target._folder
+    if isinstance(target, str | Path) and str(target).lower().endswith(".gguf"):
+        folder = ExportFolder(Path(target).expanduser().absolute().parent.parent)
+        if not (Path(target).expanduser().is_file() and folder.is_complete):
+            raise TuneError(
+                f"{target} is not a GGUF inside a run's folder, so what it was trained on is not known.",
+                "Give what %tune export returned, or its run with --what gguf.",
+            )
+        return folder.run, folder
+    if isinstance(target, str) and "/" in target and not Path(target).expanduser().exists():
+        raise TuneError(f"There is no run in {target}.", f"If that is the repository, write --repo {target}")
+    run = trained_run(target, "publish")
+    return run, run.latest_export() if target is None and options.what is None else None
+
+
+def _kind_of(run: RunFolder, exported: ExportFolder | None) -> str:
+    if exported and (exported.job.quants or exported.job.merged):
+        return "gguf" if exported.job.quants else "merged"
+    if exported:
+        raise TuneError(
+            "A GGUF LoRA is published together with a GGUF of the model, and this export has none.",
+            "Export with --lora and without --quant none, or add --what adapter.",
+        )
+    return "adapter" if _is_adapter(run) else "merged"
+
+
+def _is_adapter(run: RunFolder) -> bool:
+    return (run.weights / "adapter_config.json").exists()
+
+
+def require_publishable(classification: Classification | None) -> None:
+    if classification in ("confidential", "restricted"):
+        raise TuneError(
+            f"This model is trained on {classification} data, which a model can repeat, so it cannot be public.",
+            "Leave out --public to publish it privately.",
+        )
+
+
+def _check_sharing(run: RunFolder, what: str, public: bool) -> list[str]:
+    """Refuse what must not be shared, before the hub hears of it. Returns what is only worth knowing."""
+    made, job = run.provenance, run.job
+    classification = strictest([made.classification, job.classification])
+    if public:
+        require_publishable(classification)
+        if unknown := [stage.run_id for stage in made.parents if stage.data is None]:
+            raise TuneError(
+                f"This run continues {unknown[0]}, whose data and its classification were not recorded.",
+                "Leave out --public to publish it privately.",
+            )
+    if secret := find_sensitive(run.chat_format.system or "").get("secret"):
+        raise TuneError(
+            f"The system prompt is published with the model. {secret}",
+            "Train again without it in the prompt.",
+        )
+    if what == "adapter" and not _is_adapter(run):
+        raise TuneError("Full fine-tuning leaves no adapter.", "Use --what merged for the whole model.")
+    if what == "adapter" and job.model.revision != made.base_revision:
+        raise TuneError(
+            f"This adapter fits only the weights of an earlier run, not {made.base_model} itself.",
+            "Use --what merged or --what gguf.",
+        )
+    notices = []
+    if public and classification == "internal":
+        notices.append("The data is classified internal, and a model can repeat it.")
+    if public and not made.license:
+        notices.append(f"The licence of {made.base_model} is not stated. Check that it lets you share this.")
+    if what == "adapter" and job.model.local:
+        notices.append(
+            f"The base model was a local folder, so whoever loads this needs {made.base_model} too."
+        )
+    if run.status != "succeeded":
+        notices.append(f"This run did not finish. These are its weights at step {made.steps:,}.")
+    return notices
+
+
+def _default_repo(run: RunFolder) -> str:
+    try:
+        return repository_id(run.label.name)
+    except ValueError:
+        raise TuneError(
+            f"The hub does not take {run.label.name} as a name.", "Give one with --repo."
+        ) from None
+
+
+def _shipment(run: RunFolder, exported: ExportFolder | None, what: str, repo: str) -> Shipment:
+    if what == "gguf":
+        given = exported if exported and exported.job.quants else run.latest_export()
+        return bundle_shipment((given or export(Run(run))._folder).bundle)
+    if what == "adapter" or not (exported or _is_adapter(run)):
+        return model_shipment(run.weights, run.provenance, run.chat_format, repo)
+    if not (exported and exported.job.merged):
+        exported = export(Run(run), ("none",), merged=True)._folder
+    return model_shipment(exported.bundle / "merged", exported.provenance, run.chat_format, repo)
+
+
+def _private_paths(run: RunFolder) -> set[str]:
+    model = run.job.model
+    folders = {run.path.parent, Path.home(), Path.cwd(), *([Path(model.name).parent] if model.local else [])}
+    # /root and /content give nobody away, and a vocabulary may well hold them.
+    return {str(folder) for folder in folders if len(folder.parts) > 2}

@@ -1,11 +1,87 @@
-"""`recipe`."""
+"""`recipe`: check, train, evaluate, gate, export and publish, in order, reusing what has not changed."""
 
+from pathlib import Path
+
+from tune_magics import units
+from tune_magics.api.evaluation import Evaluation
+from tune_magics.api.exporting import Export
+from tune_magics.api.recipe_checks import check_order
+from tune_magics.api.recipe_files import EXAMPLE, read_recipe, require_known_version
+from tune_magics.api.recipe_runner import Runner
+from tune_magics.api.recipe_steps import Step, parse_steps
+from tune_magics.api.run import Run
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
-from tune_magics.specs.options.common import Options
+from tune_magics.panels.display import Displayed, mark_shown
+from tune_magics.panels.recipe_panel import RecipePanel
+from tune_magics.specs.options.recipes import RECIPE_KEYS, RecipeOptions
+from tune_magics.specs.validation import validate
 
 
-@verb(Options)
-def recipe(options: Options) -> None:
-    """Recipe."""
-    raise TuneError("This verb is not built yet.")
+class RecipeResult(Displayed):
+    """What a recipe did."""
+
+    def __init__(self, title: str, runner: Runner, status: str) -> None:
+        self._title, self._status = title, status
+        self.steps = runner.reports
+        """Each step's `.name`, `.status` and `.result`."""
+        self.passed = status == "succeeded"
+        """False if a failed gate skipped the later steps, and after a dry run."""
+        self.run: Run | None = runner.run
+        """The last stage's run; of a sweep, the best."""
+        self.evaluation: Evaluation | None = runner.evaluation
+        self.export: Export | None = runner.export
+
+    def __repr__(self) -> str:
+        return f"<Recipe {self._title}: {self._status}>"
+
+    def _show(self) -> None:
+        RecipePanel(self._title, self.steps).show(self._status)
+
+
+@verb(RecipeOptions)
+def recipe(options: RecipeOptions) -> RecipeResult:
+    """Run a recipe: check, train, eval, gate, export and publish in order, reusing unchanged steps."""
+    options = _with_file(options)
+    title = options.file.name if options.file else "in this cell"
+    runner = Runner(title, _checked_steps(options), options.fresh)
+    status = "checked" if options.dry_run else "failed"
+    try:
+        if not options.dry_run:
+            failure = runner.run_all()
+            if failure and options.on_failed_gate != "skip":
+                raise TuneError(
+                    failure.message,
+                    "The later steps were not run, and the scores are kept. With on_failed_gate: skip this is no error.",
+                )
+            status = "gate failed" if failure else "succeeded"
+    finally:
+        runner.panel.show(status)
+    result = RecipeResult(title, runner, status)
+    mark_shown(result)
+    return result
+
+
+def _with_file(options: RecipeOptions) -> RecipeOptions:
+    if options.file is None and options.steps is None:
+        raise TuneError("Give a recipe's file, or write it in the body of a %%tune recipe cell.", EXAMPLE)
+    if options.file is None:
+        require_known_version(options.version or 1)
+        return options
+    if options.steps is not None:
+        raise TuneError("There is both a file and a list of steps.", "Keep one of them.")
+    stored = validate("recipe", RecipeOptions, read_recipe(options.file))
+    kept = [key for key in RECIPE_KEYS if getattr(options, key) is None]
+    return options.model_copy(update={key: getattr(stored, key) for key in kept})
+
+
+def _checked_steps(options: RecipeOptions) -> list[Step]:
+    mistakes: list[str] = []
+    steps = parse_steps(options.steps, options.file.parent if options.file else Path.cwd(), mistakes)
+    check_order(steps, mistakes)
+    if mistakes:
+        heading = f"The recipe needs {units.count(len(mistakes), 'change')}, so no step was run:"
+        raise TuneError(
+            "\n  ".join([heading, *mistakes]), "A step takes the options of its verb: %tune VERB --help."
+        )
+    return steps

@@ -1,13 +1,16 @@
 """A training run, read from its folder."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from tune_magics.api.following import follow_run, run_figure, show_run
+from tune_magics.api.recipe_files import write_recipe
 from tune_magics.errors import TuneError
 from tune_magics.jobs.batch import follow, request_stop
 from tune_magics.panels.display import Displayed
 from tune_magics.specs.events import Status
+from tune_magics.specs.options.recipes import FILL_IN
 from tune_magics.store.labels import Stage
 from tune_magics.store.runs import RunFolder, all_runs, find_run, home
 
@@ -90,6 +93,17 @@ class Run(Displayed):
     def plot(self) -> Any:
         """The loss curves, as a matplotlib figure."""
         return run_figure(self._folder)
+
+    def recipe(self, path: str | Path | None = None) -> Path:
+        """Save the YAML that makes this run again, with its earlier stages. Default: ID.yaml, in this folder."""
+        file = Path(path or f"{self.id}.yaml").expanduser().absolute()
+        if gaps := write_recipe(self._folder, file):
+            print(
+                f"{file.name} is not complete. {' and '.join(gaps)} could not be written down, as a DataFrame, a "
+                f"function or an address with a secret cannot. Save it as a file, and put that in place of {FILL_IN}.",
+                file=sys.stderr,
+            )
+        return file
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.status}>"

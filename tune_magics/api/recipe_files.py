@@ -1,0 +1,132 @@
+"""Read a recipe's file, and write the one that makes a run again."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tune_magics.api.recipe_paths import relative
+from tune_magics.errors import TuneError, writing_to
+from tune_magics.specs.options.recipes import FILL_IN, RECIPE_KEYS, RECIPE_VERSION
+from tune_magics.specs.options.training import TrainOptions
+from tune_magics.specs.validation import did_you_mean
+from tune_magics.store.files import replacing
+from tune_magics.store.runs import RunFolder
+
+EXAMPLE = "A recipe is `version: 1`, then `steps:` with a list such as `- train: {data: rows.csv}`."
+LARGEST_BYTES = 1_000_000
+
+
+class _Loader(yaml.BaseLoader):
+    """It leaves every value as typed, as in a cell, and refuses what YAML would silently drop."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._text = text
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+            is_bare_text = key.value in ("system", "regex") and getattr(value, "style", "") is None
+            if is_bare_text and re.match(r"[ \t]*#", self._text[value.end_mark.index :]):
+                problem = f"{key.value} would end at its #; put quotes around the text"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > LARGEST_BYTES:
+            raise TuneError(f"{path.name} is too large to be a recipe.", EXAMPLE)
+        content = yaml.load(path.read_text(encoding="utf-8-sig"), Loader=_Loader)
+    except OSError as error:
+        raise TuneError(f"Could not read {path}: {error.strerror}.", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise TuneError(f"{path.name} is not text in UTF-8.", "Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path.name}, line {mark.line + 1}" if mark else path.name
+        raise TuneError(f"{where}: {getattr(error, 'problem', 'this is not YAML')}.", EXAMPLE) from None
+    if not isinstance(content, dict) or not str(content.get("version")).isdecimal():
+        raise TuneError(f"{path.name} is not a recipe, or does not state its version.", EXAMPLE)
+    require_known_version(int(content["version"]))
+    values = {key.replace("-", "_"): value for key, value in content.items()}
+    for key in values:
+        if key not in RECIPE_KEYS:
+            raise TuneError(
+                f"{path.name}: a recipe has no key {key}.{did_you_mean(key, RECIPE_KEYS)}", EXAMPLE
+            )
+    return values
+
+
+def require_known_version(version: int) -> None:
+    if version > RECIPE_VERSION:
+        raise TuneError(
+            f"This recipe is for a newer tune-magics (version {version}).", "Upgrade tune-magics to run it."
+        )
+
+
+def write_recipe(run: RunFolder, path: Path) -> list[str]:
+    """Returns the options that the user has to fill in."""
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise TuneError(f"{path.name} should end in .yaml.", "Give the name of the file to write.")
+    stages = _stages(run)
+    steps = [{"train": _options(stage, stage is not stages[0], path.parent)} for stage in stages]
+    gaps = [name for step in steps for name, value in step["train"].items() if _has_gap(value)]
+    notes = [f"Makes run {run.id} again. Paths start from this file's folder."]
+    notes += [f"The digest of {stage.job.data} was {stage.job.data_digest}." for stage in stages]
+    notes.append(f"The revision of {stages[0].job.model.public_name} was {stages[0].job.model.revision}.")
+    if gaps:
+        notes.append(f"Replace each {FILL_IN}: it was a Python object, or an address that may hold a secret.")
+    text = "".join(f"# {' '.join(note.split())}\n" for note in notes)
+    text += yaml.safe_dump({"version": RECIPE_VERSION, "steps": steps}, sort_keys=False, allow_unicode=True)
+    with writing_to(path):
+        if path.exists() and path.read_bytes() != text.encode():
+            raise TuneError(f"{path} exists and holds something else.", "Delete it, or give another name.")
+        with replacing(path) as scratch:
+            scratch.write_bytes(text.encode())
+    return list(dict.fromkeys(gaps))
+
+
+def _stages(run: RunFolder) -> list[RunFolder]:
+    """Back to the first parent that its options would not make again, such as one that was stopped."""
+    if parent := run.job.parent:
+        folder = RunFolder(run.path.with_name(parent.id))
+        if folder.status == "succeeded" and folder.history.saved_step == parent.step:
+            return [*_stages(folder), run]
+    return [run]
+
+
+def _options(run: RunFolder, continues: bool, folder: Path) -> dict[str, Any]:
+    job = run.job
+    asked = job.asked or {
+        "data": None,
+        "name": job.name,
+        **job.settings.model_dump(exclude_defaults=True, mode="json"),
+    }
+    # The model is always stated, because the default depends on the machine.
+    start = {"continue": True} if continues else {"model": job.parent.id if job.parent else job.model.name}
+    values = {"data": None} | start | {name: value for name, value in asked.items() if name != "model"}
+    if values["data"] is None:
+        values["name"] = job.name
+    fields = TrainOptions.model_fields
+    return {name: relative(name, fields.get(name), _filled(value), folder) for name, value in values.items()}
+
+
+def _filled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _filled(item) for key, item in value.items()}
+    return (
+        [_filled(item) for item in value] if isinstance(value, list) else FILL_IN if value is None else value
+    )
+
+
+def _has_gap(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return FILL_IN in items
