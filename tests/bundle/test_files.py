@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from tests.bundle.samples import SYSTEM_PROMPTS, bundle, gguf_file
 from tune_magics.bundle.scripts import ollama_name
 from tune_magics.errors import TuneError
-from tune_magics.specs.export import Verification
+from tune_magics.specs.export import EarlierRun, Verification
 from tune_magics.specs.model import ChatFormat
 
 SIMPLE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}<assistant>"
@@ -72,6 +72,26 @@ def test_card_gives_provenance_and_figures(folder):
     for fact in ("8 held-out rows", "1,200 rows", "0123abc", "feed42", "| lr | 0.0002 |", "torch 2.6.0"):
         assert fact in body
     assert "model-lora.gguf" in body and "`merged/`" in body
+
+
+def test_card_gives_every_stage_with_its_licence_and_the_classification(folder):
+    first = EarlierRun(
+        run_id="notes-9f", steps=12, data="notes.csv", data_digest="abc1", data_license="cc0-1.0"
+    )
+    lost = EarlierRun(run_id="gone-00", steps=3)
+    bundle(
+        folder,
+        chat_format(),
+        parents=(lost, first),
+        classification="restricted",
+        created="2026-01-02T03:04:05Z",
+    )
+    own, earliest, earlier = read_card(folder)[1].split("### Earlier stage")
+    assert "trained on restricted data" in own and "| Time | 2026-01-02T03:04:05Z |" in own
+    assert "| Data | not recorded |" in earliest
+    assert all(
+        fact in earlier for fact in ("notes-9f", "abc1", "| Data licence | cc0-1.0 |", "| Steps | 12 |")
+    )
 
 
 def test_card_says_what_is_not_known(folder):

@@ -60,7 +60,7 @@ class Repository:
             self._require_same_kind(others, files)
             # Shards of an earlier model would be loaded in place of the new ones.
             stale = {name for name in others if "config.json" in files and _SHARD.fullmatch(name)}
-            operations = [
+            operations: list[Any] = [
                 *(CommitOperationAdd(name, content) for name, content in files.items()),
                 *(CommitOperationDelete(name) for name in sorted(stale)),
             ]

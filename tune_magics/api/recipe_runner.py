@@ -49,7 +49,7 @@ class Runner:
                 except TuneError as error:
                     report.detail = error.message
                     raise TuneError(f"Step {step.number} ({step.kind}): {error.message}", error.fix) from None
-                if report.status == "failed" and self.evaluation:
+                if step.kind == "gate" and not report.result and self.evaluation:
                     return gate_failure(self.evaluation)
             return None
         finally:

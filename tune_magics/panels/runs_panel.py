@@ -52,7 +52,7 @@ def _show(
     mode = display_mode()
     differences = _differences(chosen)
     curves = [] if mode == "text" else [curve_of(run, colours[run.folder.id]) for run in chosen]
-    values = {"title": title, "home": str(home()), "headings": headings, "notices": notices}
+    values: dict[str, Any] = {"title": title, "home": str(home()), "headings": headings, "notices": notices}
     twin = uuid.uuid4().hex
     kept = rows if mode == "text" else rows[:STATIC_ROWS]
     present(

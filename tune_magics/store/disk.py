@@ -21,6 +21,8 @@ SETTLING_SECONDS = 60
 
 
 def size_of(path: Path) -> int:
+    if path.is_symlink():
+        return 0
     files = [path] if path.is_file() else (Path(top, n) for top, _, names in os.walk(path) for n in names)
     total = 0
     for file in files:

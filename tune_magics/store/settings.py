@@ -15,7 +15,7 @@ _PATH = re.compile(r"^[/~.]|^[A-Za-z]:[/\\]|\\|/.*/|/.*\.(py|jsonl?|csv|txt|ya?m
 def settings_of(job: TrainJob, plan: TrainPlan | None) -> dict[str, str]:
     """What was asked, with the plan's choice wherever it made one."""
     values = job.settings.model_dump() | {"max_length": job.max_length}
-    values["alpha"] = values["alpha"] or 2 * values["rank"]
+    values["alpha"] = job.settings.alpha or 2 * job.settings.rank
     if plan is not None:
         values |= {name: chosen for name, chosen in vars(plan).items() if name in values}
     unused = OF_ADAPTERS_ONLY if values["tuning"] == "full" else ()

@@ -62,7 +62,7 @@ def summarise(run: RunFolder, job: TrainJob) -> Summary:
         planned.plan if planned else None,
         last,
         validated,
-        started and started.time,
+        started.time if started else None,
     )
 
 

@@ -1,0 +1,132 @@
+"""The hub's upload API on loopback, written from the requests in huggingface_hub's source. Large files go by Git LFS."""
+
+import base64
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+TOKEN = "hf_" + "w1rite" * 6
+USER = "someone"
+NOT_FOUND = (404, {"error": "Repository not found"}, {"X-Error-Code": "RepoNotFound"})
+
+
+@dataclass
+class Repo:
+    private: bool
+    files: dict = field(default_factory=dict)
+    commits: int = 0
+
+
+class Hub:
+    def __init__(self, cache):
+        self.repos, self.objects, self.requests = {}, {}, []
+        self.url, self._cache = "", cache
+        self.full = False
+        self.made_meanwhile = None
+
+    def run(self, *words, token=TOKEN):
+        """In a process of its own, because huggingface_hub reads its settings when it is imported."""
+        settings = {"HF_ENDPOINT": self.url, "HF_HOME": str(self._cache), "HF_TOKEN": token}
+        settings |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-m", "tune_magics", *map(str, words)]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+
+    def answer(self, method, path, body, authorization):
+        self.requests.append((method, path))
+        if method == "PUT":  # As on the hub, the signed address needs no token.
+            self.objects[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}
+        if authorization != f"Bearer {TOKEN}":
+            return 401, {"error": "Invalid credentials"}
+        if path == "/api/whoami-v2":
+            return 200, {"name": USER}
+        if path == "/api/validate-yaml":
+            return 200, {}
+        if path == "/api/repos/create":
+            return self._create(json.loads(body))
+        if path.endswith(".git/info/lfs/objects/batch"):
+            return self._batch(json.loads(body))
+        name = "/".join(path.split("/")[3:5])
+        if (repo := self.repos.get(name)) is None:
+            return NOT_FOUND
+        if "/preupload/" in path:
+            return 200, {"files": [self._mode(file["path"]) for file in json.loads(body)["files"]]}
+        if "/commit/" in path:
+            return self._commit(name, repo, map(json.loads, body.splitlines()))
+        siblings = [{"rfilename": file} for file in repo.files]
+        return 200, {"id": name, "sha": f"{repo.commits:040x}", "private": repo.private, "siblings": siblings}
+
+    def _create(self, request):
+        name = f"{request['organization'] or USER}/{request['name']}"
+        if not name.startswith(f"{USER}/"):
+            return 403, {"error": "You don't have the rights to create a model under this namespace"}
+        if self.made_meanwhile:
+            self.repos[name] = self.made_meanwhile
+        if name in self.repos:
+            return 409, {"error": "You already created this model repo", "url": f"{self.url}/{name}"}
+        self.repos[name] = Repo(
+            private=request.get("visibility") == "private" or request.get("private") is True
+        )
+        return 200, {"url": f"{self.url}/{name}"}
+
+    def _mode(self, path):
+        large = path.endswith((".safetensors", ".gguf"))
+        return {"path": path, "uploadMode": "lfs" if large else "regular", "shouldIgnore": False}
+
+    def _batch(self, request):
+        if self.full:
+            return 413, {"error": "Private repository storage limit reached"}
+        upload = {"actions": {"upload": {"href": f"{self.url}/lfs"}}}
+        return 200, {
+            "objects": [o | ({} if o["oid"] in self.objects else upload) for o in request["objects"]]
+        }
+
+    def _commit(self, name, repo, lines):
+        for line in lines:
+            value = line["value"]
+            if line["key"] == "file":
+                repo.files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                repo.files[value["path"]] = self.objects[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del repo.files[value["path"]]
+        repo.commits += 1
+        commit = f"{repo.commits:040x}"
+        return 200, {"commitUrl": f"{self.url}/{name}/commit/{commit}", "commitOid": commit}
+
+
+@contextmanager
+def serving_hub(cache):
+    hub = Hub(cache)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content, *headers = hub.answer(
+                self.command, urlsplit(self.path).path, body, self.headers.get("Authorization")
+            )
+            reply = json.dumps(content).encode()
+            self.send_response(status)
+            usual = {"Content-Length": str(len(reply)), "Content-Type": "application/json"}
+            for key, value in (usual | (headers[0] if headers else {})).items():
+                self.send_header(key, value)
+            self.end_headers()
+            self.wfile.write(reply)
+
+        do_POST = do_PUT = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        hub.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield hub
+        server.shutdown()
