@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,7 +15,7 @@ from tune_magics.specs.validation import did_you_mean
 SOURCES = ("data", "val", "json_schema")
 FOLDERS_OR_NAMES = ("model", "teacher", "target", "run")
 FUNCTIONS = ("scorer", "reward")
-_FUNCTION = re.compile(r"(.+\.py)(:\w+)?")
+_FUNCTION = re.compile(r"(.+\.py)(:[^/\\]*)?")
 
 
 def holds(annotation: Any, *kinds: type) -> bool:
@@ -28,6 +28,8 @@ def anchored(name: str, field: FieldInfo | None, value: Any, folder: Path, to_co
     """`value` with its paths made absolute. Raises ValueError for a missing input that is not `to_come`."""
     if name in FUNCTIONS and isinstance(value, list | tuple):
         return [anchored(name, field, item, folder, to_come) for item in value]
+    if name == "reward" and isinstance(value, Mapping):  # Weights, by reward. YAML has left them as text.
+        return {anchored(name, field, key, folder, to_come): float(weight) for key, weight in value.items()}
     if field is None or not isinstance(value, str | os.PathLike):
         return value
     text = os.fsdecode(value)
@@ -75,6 +77,10 @@ def relative(name: str, field: FieldInfo | None, value: Any, folder: Path) -> An
     """The reverse of `anchored`, for a recipe that is saved in `folder`."""
     if name in FUNCTIONS and isinstance(value, list):
         return [relative(name, field, item, folder) for item in value]
+    if name in FUNCTIONS and isinstance(value, dict):
+        return {relative(name, field, key, folder): weight for key, weight in value.items()}
+    if name in FUNCTIONS and isinstance(value, str) and "," in value:
+        return ",".join(relative(name, field, part.strip(), folder) for part in value.split(","))
     if not (isinstance(value, str) and field) or "://" in value:
         return value
     if not (name in (*SOURCES, *FOLDERS_OR_NAMES, *FUNCTIONS) or holds(field.annotation, Path)):

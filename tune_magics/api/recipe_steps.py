@@ -154,7 +154,7 @@ def _fill(step: Step, values: dict[str, Any], folder: Path, to_come: list[Path],
                 ):
                     raise ValueError(f"Replace {FILL_IN} with a file; a Python object could not be saved.")
                 variant[name] = anchored(name, fields.get(name), value, folder, to_come)
-            except ValueError as error:
+            except (ValueError, TypeError) as error:
                 found.append(f"{name}: {error}")
         try:
             step.variants.append(validate(step.kind, model, variant))

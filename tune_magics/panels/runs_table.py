@@ -1,17 +1,17 @@
 """Runs as the rows of a table, with a column for each setting that tells them apart."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, datetime
 from typing import NamedTuple
 
 from tune_magics import units
 from tune_magics.store.settings import base_name, settings_of, shareable
 from tune_magics.store.summaries import Summary
 
-MOST_SETTINGS = 4
+MOST_SETTINGS = 3
 NOT_SET = "–"
 
 
@@ -97,7 +97,10 @@ def _setting(text: str | None) -> Cell:
 def _started(run: Summary) -> Cell:
     if run.started is None:
         return Cell(NOT_SET)
-    return Cell(time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started)), round(run.started))
+    today = date.fromtimestamp(run.started) == date.today()
+    return Cell(
+        f"{datetime.fromtimestamp(run.started):{'%H:%M' if today else '%Y-%m-%d'}}", round(run.started)
+    )
 
 
 def aligned(lines: Iterable[Sequence[str]]) -> list[str]:

@@ -26,6 +26,9 @@ def provenance_of(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape
             parents[-1] = parents[-1].model_copy(update={"steps": job.parent.step})
     elif job.parent:
         parents = [EarlierRun(run_id=job.parent.id, steps=job.parent.step)]
+    # A student can repeat what its teacher was trained on.
+    taught_by = (job.model_dump().get("teacher") or {}).get("run")
+    teacher = _read(RunFolder(run.path.with_name(taught_by["id"])).provenance_file) if taught_by else None
     return Provenance(
         name=job.name,
         run_id=run.id,
@@ -35,7 +38,7 @@ def provenance_of(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape
         data=job.data,
         data_digest=job.data_digest,
         data_license=job.license,
-        classification=strictest([job.classification, *(parent.classification for parent in parents)]),
+        classification=strictest(source.classification for source in (job, earlier, teacher) if source),
         rows=plan.train_rows,
         steps=step,
         context_length=min(max(USUAL_CONTEXT, plan.max_length), shape.context),
