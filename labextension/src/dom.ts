@@ -29,3 +29,19 @@ export function watch<State extends Record<string, unknown>, Name extends keyof 
   signal.addEventListener("abort", () => model.off(`change:${name}`, update));
   update();
 }
+
+/** Show HTML that the kernel's templates have escaped. What was unfolded or focused stays so. */
+export function setHtml(target: HTMLElement, html: string): void {
+  const folds = () => [...target.querySelectorAll("details")];
+  const stops = () => [...target.querySelectorAll<HTMLElement>("summary, button")];
+  const open = folds().map((fold) => fold.open);
+  const focused = stops().indexOf(document.activeElement as HTMLElement);
+  target.innerHTML = html;
+  folds().forEach((fold, index) => (fold.open = open[index] ?? fold.open));
+  stops()[focused]?.focus({ preventScroll: true });
+}
+
+/** A control inside its label. */
+export function labelled(text: string, control: HTMLElement, className = ""): HTMLLabelElement {
+  return element("label", { className }, element("span", {}, text), control);
+}

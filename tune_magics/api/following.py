@@ -1,30 +1,34 @@
 """Show a run, and follow it while it trains."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tune_magics.api.waiting import wait_or_stop
 from tune_magics.errors import TuneError
-from tune_magics.jobs.batch import follow
-from tune_magics.panels.display import Displayed, mark_shown
-from tune_magics.panels.job_view import JobView, loss_curve, train_view
-from tune_magics.panels.live import Live, job_values
+from tune_magics.jobs.batch import follow, request_stop
+from tune_magics.panels.curves import lead_title
+from tune_magics.panels.display import Displayed, Slot, display_mode, mark_shown
+from tune_magics.panels.live import Live
 from tune_magics.panels.markup import present
-from tune_magics.panels.plots import loss_axes
+from tune_magics.panels.plots import lead_axes
+from tune_magics.panels.train_panel import Follower, RunFeed, run_view, static_values
 from tune_magics.store.runs import RunFolder
 
 REUSED = "This run had already finished, so nothing was trained. --fresh trains it again."
 
 
-def show_run(run: RunFolder, cached: bool) -> None:
-    present("job", "train", **job_values(_view(run, REUSED) if cached else _view(run)))
+def show_run(run: RunFolder, cached: bool, slot: Slot | None = None) -> None:
+    if run.status == "running" and display_mode() == "widget":
+        RunFeed(run, partial(request_stop, run), slot or Slot(), (), pushed=False).show()
+    else:
+        present("job", "train", slot, **static_values(run, run_view(run, [REUSED] * cached)))
 
 
 def run_figure(run: RunFolder) -> Any:
     if not run.history.steps:
         raise TuneError(f"Run {run.id} has taken no step to plot.", "run.wait() follows it.")
-    return loss_axes(loss_curve(run.history)).figure
+    return lead_axes(run.history, lead_title(run.job.settings.method)).figure
 
 
 def follow_run(
@@ -32,18 +36,16 @@ def follow_run(
 ) -> None:
     """Start the run and show it until it ends. `result` is the object that stands for it."""
     with Live("train", run.id) as live:
-
-        def draw() -> None:
-            live.update(_view(run, *remarks, following=True))
+        follower = Follower(run, partial(request_stop, run), remarks, live)
 
         def start_and_follow() -> None:
             start()
-            follow(run, draw, timeout)
+            follow(run, follower.draw, timeout)
 
-        interrupted = wait_or_stop(run, start_and_follow, draw)
+        interrupted = wait_or_stop(run, start_and_follow, follower.draw)
         # An early failure is told by its error alone.
         if run.history.plan or run.status != "failed":
-            live.finish("job", **job_values(live.unprinted(_view(run))))
+            follower.finish()
             mark_shown(result)
     if run.status == "failed" and not interrupted:
         raise run.failure()
@@ -68,11 +70,3 @@ def stopped_error(run: RunFolder) -> TuneError:
         "Run this again to resume. To use it as it is: %tune export, %tune chat, "
         f"or run = tune_magics.runs()[0] (its id is {run.id}).",
     )
-
-
-def _view(run: RunFolder, *remarks: str, following: bool = False) -> JobView:
-    view = train_view(run.id, run.job, run.history, run.status)
-    if following and view.status == "running":
-        stopping = run.stop_file.exists()
-        view = replace(view, hint="Saving and stopping." if stopping else "Interrupt to save and stop.")
-    return replace(view, notices=[*remarks, *view.notices])

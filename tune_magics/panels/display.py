@@ -3,6 +3,9 @@
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -10,6 +13,8 @@ from tune_magics.errors import TuneError
 from tune_magics.planning.host import current_host
 
 Mode = Literal["widget", "html", "text"]
+
+DIVERTED: ContextVar[Callable[[str], None] | None] = ContextVar("diverted", default=None)
 
 
 def current_shell() -> Any:
@@ -30,6 +35,16 @@ def display_mode() -> Mode:
     return "html" if current_host() == "kaggle" else "widget"  # Kaggle's front end may lack anywidget.
 
 
+@contextmanager
+def diverting(on_activity: Callable[[str], None]) -> Iterator[None]:
+    """For work that a click started, which has no cell to draw in: show nothing, and pass its progress on."""
+    token = DIVERTED.set(on_activity)
+    try:
+        yield
+    finally:
+        DIVERTED.reset(token)
+
+
 @dataclass(frozen=True)
 class Page:
     text: str
@@ -42,14 +57,18 @@ class Slot:
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def show(self, content: Any) -> None:
+    def show(self, content: Any, fallback: Page | None = None) -> None:
         from IPython.display import display
 
+        if DIVERTED.get():
+            return
         if isinstance(content, Page):
             data, metadata = {"text/plain": content.text, "text/html": content.html}, {}
         else:
             # Handed the widget itself, ipywidgets 7 (on Colab) would display it without the id that updates need.
             data, metadata = content._repr_mimebundle_()
+            if fallback:
+                data |= {"text/plain": fallback.text, "text/html": fallback.html}
         if self._handle is None:
             self._handle = display(data, metadata=metadata, raw=True, display_id=True)
         else:

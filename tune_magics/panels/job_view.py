@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from tune_magics import units
-from tune_magics.specs.events import Phase, Status, Step
+from tune_magics.panels.curves import measure_title, validation
+from tune_magics.panels.health import health_notices
+from tune_magics.panels.probes import Probe, probes_of
+from tune_magics.specs.events import Phase, Status
 from tune_magics.specs.jobs import TrainJob
 from tune_magics.store.events import History
 
-MOST_POINTS = 600
 RECENT_STEPS = 20
 TUNING_NAMES = {"lora": "LoRA", "qlora": "QLoRA (NF4)", "dora": "DoRA", "full": "Full fine-tuning"}
 
@@ -25,7 +28,7 @@ class JobView:
     stats: list[tuple[str, str]] = field(default_factory=list)
     settings: list[tuple[str, str]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    curve: dict[str, Any] = field(default_factory=dict)
+    probes: list[Probe] = field(default_factory=list)
     hint: str = ""
 
 
@@ -55,28 +58,36 @@ def train_view(run_id: str, job: TrainJob, history: History, status: Status) -> 
         title=run_id,
         subtitle=f"{job.model.public_name} on {job.data}",
         status=status,
-        stats=_stats(history, status),
+        stats=_stats(history, status, job.settings.method),
         settings=_settings(job, history),
-        notices=history.notices,
-        curve=loss_curve(history),
+        notices=[*history.notices, *health_notices(history, job.settings.method)],
+        probes=probes_of(history.probes),
         hint=hints.get(status, "The same train command resumes this run."),
         **fields,
     )
 
 
-def _stats(history: History, status: Status) -> list[tuple[str, str]]:
+def _stats(history: History, status: Status, method: str) -> list[tuple[str, str]]:
     if not history.steps:
         return []
     last, recent = history.steps[-1], history.steps[-RECENT_STEPS - 1 :]
     # A single batch's loss jumps about, so show the mean of the last few.
     settled = history.steps[-max(1, min(10, len(history.steps) // 10)) :]
-    stats = [("Loss", f"{sum(step.loss for step in settled) / len(settled):.3f}")]
-    if history.validations:
-        stats.append(("Validation loss", f"{history.validations[-1].loss:.3f}"))
+    stats = [] if method == "grpo" else [("Loss", f"{fmean(step.loss for step in settled):.3f}")]
+    for name in last.measures:
+        mean = fmean(step.measures[name] for step in settled if name in step.measures)
+        stats.append((measure_title(name), f"{mean:.3f}"))
+    stats += [
+        (f"Validation {title[0].lower()}{title[1:]}", f"{points[-1][1]:.3f}")
+        for title, points in validation(history).items()
+        if method != "grpo" or title != "Loss"
+    ]
     stats += [("Epoch", f"{last.epoch:.2f}"), ("Time", units.duration(last.elapsed))]
     seconds = last.elapsed - recent[0].elapsed
     if seconds > 0:
         stats.append(("Tokens/s", f"{sum(step.tokens for step in recent[1:]) / seconds:,.0f}"))
+    if last.memory_bytes:
+        stats.append(("Memory", units.size(last.memory_bytes)))
     if status == "running" and last.progress > recent[0].progress:
         left = (1 - last.progress) * seconds / (last.progress - recent[0].progress)
         stats.append(("Time left", units.duration(left)))
@@ -88,6 +99,8 @@ def _settings(job: TrainJob, history: History) -> list[tuple[str, str]]:
     if plan is None:
         return []
     tuning = TUNING_NAMES[plan.tuning] + ("" if plan.tuning == "full" else f", rank {asked.rank}")
+    if asked.method != "sft":
+        tuning = f"{asked.method}, {tuning}"
     limits = [f"{asked.minutes:g} min"] if asked.minutes else []
     if plan.steps:
         epochs = plan.steps / math.ceil(plan.train_rows / asked.batch_size)
@@ -108,23 +121,3 @@ def _settings(job: TrainJob, history: History) -> list[tuple[str, str]]:
         layout = "shared prompts are computed once" if began.packed else "rows are padded"
         settings.append(("Work", f"{began.trainable_parameters:,} weights learn; {layout}"))
     return settings
-
-
-def loss_curve(history: History) -> dict[str, Any]:
-    """At most a few hundred points, so that an update costs the same however long the run."""
-    if not history.steps:
-        return {}
-    stride = math.ceil(len(history.steps) / MOST_POINTS)
-    groups = [history.steps[start : start + stride] for start in range(0, len(history.steps), stride)]
-    return {
-        "train": [(group[-1].step, _mean_loss(group)) for group in groups],
-        "validation": [
-            (point.step, point.loss) for point in history.validations if math.isfinite(point.loss)
-        ],
-        "last_step": (history.plan and history.plan.steps) or history.steps[-1].step,
-    }
-
-
-def _mean_loss(steps: list[Step]) -> float | None:
-    mean = sum(step.loss for step in steps) / len(steps)
-    return round(mean, 5) if math.isfinite(mean) else None

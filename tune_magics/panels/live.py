@@ -5,13 +5,13 @@ Updates are pushed from the cell's own thread, the only way that reaches the pag
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tune_magics.panels.display import Slot, display_mode
+from tune_magics.panels.display import DIVERTED, Slot, display_mode
 from tune_magics.panels.job_view import JobView, phase_fields
 from tune_magics.panels.markup import fragment, present, printable
-from tune_magics.panels.plots import loss_plot
 from tune_magics.specs.events import Phase
 
 SECONDS_BETWEEN_UPDATES = {"widget": 0.15, "html": 2.0, "text": 5.0}
@@ -22,7 +22,7 @@ class Live:
     def __init__(self, verb: str, title: str) -> None:
         self.verb, self.title = verb, title
         self._mode = display_mode()
-        self._slot = Slot()
+        self.slot = Slot()
         self._widget: Any = None
         self._created = time.monotonic()
         self._updated = float("-inf")
@@ -33,12 +33,12 @@ class Live:
 
     def __exit__(self, *_: object) -> None:
         """Leave no progress bar behind, whatever ended the work."""
-        self._slot.clear()
+        self.slot.clear()
         self._close_widget()
 
     def phase(self, label: str, done: float | None = None, total: float | None = None) -> None:
         """As a `Reporter` for work in the kernel. What is over within a second shows nothing."""
-        if time.monotonic() - self._created > QUIET_SECONDS:
+        if time.monotonic() - self._created > QUIET_SECONDS or DIVERTED.get():
             self.update(
                 JobView(self.verb, self.title, **phase_fields(Phase(label=label, done=done, total=total)))
             )
@@ -46,7 +46,11 @@ class Live:
     def notice(self, message: str) -> None:
         print(message, file=sys.stderr)
 
-    def update(self, view: JobView) -> None:
+    def update(self, view: JobView, values: Callable[[], dict[str, Any]] | None = None) -> None:
+        """`values` gives the `job` template its plots. They are slow, so it is called only when they are due."""
+        if on_activity := DIVERTED.get():
+            on_activity(_progress(view))
+            return
         if self._mode == "text":
             self._print_new([f"{label}: {value}" for label, value in view.settings] + view.notices)
         if time.monotonic() - self._updated < SECONDS_BETWEEN_UPDATES[self._mode]:
@@ -55,15 +59,19 @@ class Live:
         if self._mode == "text":
             self._print_progress(view)
         elif self._mode == "html":
-            present("job", self.verb, self._slot, **job_values(view))
+            present("job", self.verb, self.slot, **(values() if values else {"view": view, "plots": [], "log": ""}))
         else:
             self._update_widget(view)
 
     def finish(self, template: str, **values: Any) -> None:
         """Put a static result in the panel's place, so that the saved notebook needs no kernel."""
-        slot, self._slot = self._slot, Slot()
-        present(template, self.verb, slot, **values)
+        present(template, self.verb, self.release(), **values)
         self._close_widget()
+
+    def release(self) -> Slot:
+        """Leave what the slot shows in place when the work ends."""
+        slot, self.slot = self.slot, Slot()
+        return slot
 
     def unprinted(self, view: JobView) -> JobView:
         """The view without the lines that a terminal has already had."""
@@ -76,15 +84,12 @@ class Live:
 
         state: dict[str, Any] = {
             "status_html": fragment("job_status.html", view=view),
-            "details_html": fragment("job_details.html", view=view),
-            "curve": view.curve,
+            "details_html": fragment("job_notices.html", view=view) + fragment("job_details.html", view=view),
         }
         if self._widget is None:
             self._widget = JobWidget(verb=self.verb, **state)
-            self._slot.show(self._widget)
-        with self._widget.hold_sync():
-            for name, value in state.items():
-                setattr(self._widget, name, value)
+            self.slot.show(self._widget)
+        self._widget.update(**state)
 
     def _close_widget(self) -> None:
         if self._widget is not None:
@@ -92,11 +97,10 @@ class Live:
             self._widget = None
 
     def _print_progress(self, view: JobView) -> None:
-        line = view.activity + ("" if view.fraction is None else f" ({view.fraction:.0%})")
         stats = [
             f"{label.lower()} {value}" for label, value in view.stats if view.activity.startswith("Step")
         ]
-        self._print_new([", ".join([line, *stats])])
+        self._print_new([", ".join([_progress(view), *stats])])
 
     def _print_new(self, lines: list[str]) -> None:
         for line in lines:
@@ -105,6 +109,5 @@ class Live:
                 print(printable(line), file=sys.stderr, flush=True)
 
 
-def job_values(view: JobView) -> dict[str, Any]:
-    """What the `job` template needs."""
-    return {"view": view, "plot": loss_plot(view.curve) if view.curve and display_mode() != "text" else None}
+def _progress(view: JobView) -> str:
+    return view.activity + ("" if view.fraction is None else f" ({view.fraction:.0%})")

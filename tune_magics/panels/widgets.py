@@ -21,17 +21,44 @@ class PanelWidget(anywidget.AnyWidget):
         if on_request:
             self.on_msg(lambda _, request, __: on_request(request))
 
+    def update(self, **traits: Any) -> None:
+        """Send what has changed, in one message."""
+        with self.hold_sync():
+            for name, value in traits.items():
+                setattr(self, name, value)
+
     def __repr__(self) -> str:
         return "(This panel is interactive while its kernel runs.)"
 
 
 class JobWidget(PanelWidget):
     _esm = _built("job.js")
-    _css = stylesheet() + _built("job.css")
     verb = traitlets.Unicode().tag(sync=True)
     status_html = traitlets.Unicode().tag(sync=True)
     details_html = traitlets.Unicode().tag(sync=True)
-    curve = traitlets.Dict().tag(sync=True)
+
+
+class TrainWidget(PanelWidget):
+    _esm = _built("train.js")
+    _css = stylesheet() + _built("train.css")
+    status_html = traitlets.Unicode().tag(sync=True)
+    notices_html = traitlets.Unicode().tag(sync=True)
+    probes_html = traitlets.Unicode().tag(sync=True)
+    details_html = traitlets.Unicode().tag(sync=True)
+    log = traitlets.Unicode().tag(sync=True)
+    lead = traitlets.Unicode().tag(sync=True)
+    points = traitlets.Dict().tag(sync=True)
+    outline = traitlets.Dict().tag(sync=True)
+    validation = traitlets.Dict().tag(sync=True)
+    last_step = traitlets.Int().tag(sync=True)
+    stage = traitlets.Unicode().tag(sync=True)
+    pushed = traitlets.Bool().tag(sync=True)
+
+    def __init__(self, on_request: Callable[[dict[str, Any]], None], **traits: Any) -> None:
+        super().__init__(on_request, **traits)
+        # ipykernel 7.4 routes a click to the thread that last wrote to the widget, which is the busy cell's.
+        # Without that, it goes where JupyterLab sent it: to a free subshell.
+        self.comm._reply_subshell_for = None
 
 
 class RowsWidget(PanelWidget):

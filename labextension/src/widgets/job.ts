@@ -1,25 +1,17 @@
 import type { RenderProps } from "@anywidget/types";
-import { element, panel, watch } from "../dom";
-import { type Curve, LossChart } from "../loss-chart";
+import { element, panel, setHtml, watch } from "../dom";
 
-type State = { verb: string; status_html: string; details_html: string; curve: Curve };
+type State = { verb: string; status_html: string; details_html: string };
 
 function render({ model, el }: RenderProps<State>) {
   const status = element("div");
-  const plot = element("div", { className: "tune-chart", role: "img", ariaLabel: "Loss by step" });
   const details = element("div");
-  el.append(panel(model.get("verb"), status, plot, details));
+  el.append(panel(model.get("verb"), status, details));
 
-  const chart = new LossChart(plot);
   const mounted = new AbortController();
-  // The kernel's templates have escaped all data in this HTML.
-  watch(model, "status_html", mounted.signal, (html) => (status.innerHTML = html));
-  watch(model, "details_html", mounted.signal, (html) => (details.innerHTML = html));
-  watch(model, "curve", mounted.signal, (curve) => chart.draw(curve));
-  return () => {
-    mounted.abort();
-    chart.destroy();
-  };
+  watch(model, "status_html", mounted.signal, (html) => setHtml(status, html));
+  watch(model, "details_html", mounted.signal, (html) => setHtml(details, html));
+  return () => mounted.abort();
 }
 
 export default { render };

@@ -1,0 +1,87 @@
+import type { RenderProps } from "@anywidget/types";
+import { Dashboard } from "../dashboard";
+import { element, panel, setHtml, watch } from "../dom";
+import { poll } from "../polling";
+import { type Batch, Steps, unpack } from "../series";
+import type { Point } from "../step-chart";
+
+type State = {
+  status_html: string;
+  notices_html: string;
+  probes_html: string;
+  details_html: string;
+  log: string;
+  lead: string;
+  points: Batch;
+  outline: Batch;
+  validation: Record<string, Point[]>;
+  last_step: number;
+  stage: "running" | "stopping" | "ended";
+  pushed: boolean;
+};
+
+const POLL_MS = 700;
+
+function render({ model, el }: RenderProps<State>) {
+  const mounted = new AbortController();
+  const part = (name: `${string}_html` & keyof State, role: string | null = null) => {
+    const target = element("div", { role });
+    watch(model, name, mounted.signal, (html) => setHtml(target, html));
+    return target;
+  };
+  const steps = new Steps();
+  const dashboard = new Dashboard(() => ({
+    columns: steps.columns(),
+    validation: model.get("validation"),
+    lead: model.get("lead"),
+    lastStep: model.get("last_step"),
+  }));
+  const stop = element("button", { className: "tune-danger", onclick: () => model.send({ type: "stop" }) }, "Stop");
+  const advice = element("span", { className: "tune-muted", role: "status" });
+  const stopping = element("div", { className: "tune-controls tune-stopping" }, advice, stop);
+  const log = element("div", { className: "tune-code", tabIndex: 0, role: "region", ariaLabel: "The worker's log" });
+  const logFold = element("details", { className: "tune-fold" }, element("summary", {}, "Log"), log);
+  const parts = [part("notices_html", "status"), part("probes_html"), part("details_html")];
+  el.append(panel("train", part("status_html"), stopping, dashboard.root, ...parts, logFold));
+
+  // Stop appears once the kernel has answered, which proves that a click can arrive.
+  let reachable = false;
+  const showStopping = () => {
+    const stage = model.get("stage");
+    const without = model.get("pushed") ? "Interrupt the kernel to save and stop." : "To save and stop, run %tune stop.";
+    const text = stage === "stopping" ? "Saving and stopping." : reachable ? "Stopping saves the run, to use or resume." : without;
+    if (advice.textContent !== text) advice.textContent = text;
+    stopping.hidden = stage === "ended";
+    stop.hidden = stage !== "running" || !reachable;
+  };
+  poll(model, mounted.signal, {
+    interval: () => {
+      const due = model.get("stage") !== "ended" && !(model.get("pushed") && reachable);
+      return due || !steps.whole ? POLL_MS : null;
+    },
+    request: () => ({ have: steps.have }),
+    onReachable: (now) => {
+      reachable = now;
+      showStopping();
+    },
+  });
+
+  watch(model, "points", mounted.signal, (batch) => steps.add(batch));
+  watch(model, "outline", mounted.signal, (batch) => (steps.outline = unpack(batch)));
+  for (const name of ["points", "outline", "validation", "last_step"] as const) {
+    watch(model, name, mounted.signal, () => dashboard.redraw());
+  }
+  watch(model, "stage", mounted.signal, showStopping);
+  watch(model, "pushed", mounted.signal, showStopping);
+  watch(model, "log", mounted.signal, (text) => {
+    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+    log.textContent = text || "The worker has written nothing here.";
+    if (atEnd) log.scrollTop = log.scrollHeight;
+  });
+  return () => {
+    mounted.abort();
+    dashboard.destroy();
+  };
+}
+
+export default { render };
