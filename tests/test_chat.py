@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tune_magics as tune
-from tests.conftest import COLOURS, colour_rows
+from tests.conftest import COLOURS, SYSTEM, colour_rows
 
 
 @pytest.fixture(params=["gguf", pytest.param("run", marks=pytest.mark.slow)])
@@ -84,12 +84,13 @@ def test_base_is_the_model_before_training(colour_run):
 @pytest.mark.slow
 def test_the_model_is_unloaded_for_training_and_comes_back_after_a_kill(colour_export, tiny_base):
     with tune.chat(colour_export) as chat:
-        pid = chat._worker._process.pid
+        speaker = chat._conversation.speakers["GGUF"]
+        pid = speaker.worker._process.pid
         tune.train(colour_rows(), model=tiny_base, background=True).stop()
         assert not psutil.pid_exists(pid)
         assert chat.ask("sky") == "blue"
-        os.kill(chat._worker._process.pid, signal.SIGKILL)
-        chat._worker._process.wait()
+        os.kill(speaker.worker._process.pid, signal.SIGKILL)
+        speaker.worker._process.wait()
         chat.reset()
         assert chat.ask("snow") == "white"
 
@@ -105,3 +106,59 @@ def test_what_is_not_a_model_is_named(colour_export, tmp_path):
     ]:
         with pytest.raises(tune.TuneError, match=message):
             tune.chat(target)
+
+
+@pytest.mark.slow
+def test_three_sides_answer_and_the_base_model_is_the_tuned_one_without_its_adapter(tiny_base, capsys):
+    run = tune.train(colour_rows(), model=tiny_base, lr=2e-2, max_steps=60, precision="fp32")
+    tune.export(run, quant="q8_0")
+    with tune.chat(run, base=True, max_tokens=6) as alone:
+        untrained = alone.ask("sky")
+    capsys.readouterr()
+    with tune.chat(run, compare=True, max_tokens=6, message="sky") as chat:
+        answers = {side: answer.text for side, answer in chat._exchanges[0].answers.items()}
+        assert answers["Base"] == untrained != answers["Tuned"]
+        assert answers["Tuned"][0] == answers["GGUF"][0] == "b"
+        assert f"GGUF: {answers['GGUF']}" in capsys.readouterr().out
+        assert chat._conversation.speakers["Base"].worker is None
+
+
+def test_a_file_on_its_own_has_nothing_to_be_compared_with(colour_export):
+    with pytest.raises(tune.TuneError, match="no base model"):
+        tune.chat(colour_export.path, compare=True)
+
+
+def test_corrections_make_a_golden_set_that_check_and_eval_read(colour_export, tmp_path):
+    golden = tmp_path / "golden.jsonl"
+    own_line = json.dumps({"messages": [turn("user", "coal"), turn("assistant", "black")]})
+    golden.write_text(own_line)  # With no line end.
+    with tune.chat(colour_export, golden=golden) as chat:
+        with pytest.raises(tune.TuneError, match="Nothing has been asked"):
+            chat.save()
+        chat.ask("sky")
+        with pytest.raises(tune.TuneError, match="empty"):
+            chat.save(" ")
+        assert chat.save() == golden
+        chat.save("grey, in Århus")  # In place of the row just saved.
+        chat.ask("snow")
+        chat.save("white")
+        chat.reset()
+        chat.ask("grass")
+        chat.save()
+
+    assert golden.read_text(encoding="utf-8").splitlines()[0] == own_line
+    first = [turn("system", SYSTEM), turn("user", "sky"), turn("assistant", "grey, in Århus")]
+    assert [example["messages"] for example in tune.check(golden).examples][1:] == [
+        first,
+        [*first, turn("user", "snow"), turn("assistant", "white")],
+        [turn("system", SYSTEM), turn("user", "grass"), turn("assistant", "green")],
+    ]
+    assert (
+        0.25
+        <= tune.evaluate(colour_export, data=golden, base=False, forgetting=False).metrics["exact_match"]
+        <= 0.75
+    )
+
+
+def turn(role, content):
+    return {"role": role, "content": content}

@@ -2,19 +2,19 @@
 
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 
-from tune_magics.api.schemas import read_schema
+from tune_magics.api.chat_box import ChatBox
+from tune_magics.api.conversation import Conversation
 from tune_magics.api.targets import Target, chat_target
 from tune_magics.api.verb import verb
 from tune_magics.errors import TuneError
-from tune_magics.jobs.resident import Resident
-from tune_magics.panels.chat_panel import Exchange, show_chat, stream_answer
-from tune_magics.panels.display import Displayed, mark_shown
-from tune_magics.specs.base import Message
-from tune_magics.specs.options.chat import ChatOptions, Sampling
-from tune_magics.specs.resident import Answered, Piece
+from tune_magics.panels.chat_panel import Exchange, stream_answer
+from tune_magics.panels.display import Displayed, display_mode, mark_shown
+from tune_magics.panels.markup import present
+from tune_magics.specs.options.chat import ChatOptions
 
-_chats: "weakref.WeakSet[Chat]" = weakref.WeakSet()
+_conversations: "weakref.WeakSet[Conversation]" = weakref.WeakSet()
 
 
 class Chat(Displayed):
@@ -22,10 +22,9 @@ class Chat(Displayed):
 
     def __init__(self, target: Target, options: ChatOptions) -> None:
         self._target = target
-        self._exchanges: list[Exchange] = []
-        self._configure(options)
-        self._worker: Resident = target.start("chat")
-        _chats.add(self)
+        self._conversation = Conversation(target, options)
+        self._exchanges = self._conversation.exchanges
+        _conversations.add(self._conversation)
 
     def ask(self, text: str) -> str:
         """The answer to `text`, which follows the earlier turns."""
@@ -33,35 +32,26 @@ class Chat(Displayed):
 
     def stream(self, text: str) -> Iterator[str]:
         """As `ask`, piece by piece. Leaving the loop early cancels the rest of the answer."""
-        if not isinstance(text, str) or not text.strip():
-            raise TuneError(
-                "The message is empty, or is not text.", "Write something for the model to answer."
-            )
-        if not self._worker.alive:
-            self._worker = self._target.start("chat")
-        messages = [*self._messages(), {"role": "user", "content": text}]
-        exchange = Exchange(text)
-        self._exchanges.append(exchange)
-        try:
-            for reply in self._worker.ask(messages, self._sampling):
-                if isinstance(reply, Piece):
-                    exchange.answer += reply.text
-                    yield reply.text
-                else:
-                    exchange.end = reply
-        finally:
-            if exchange.end is None and exchange.answer:
-                exchange.end = Answered(reason="cancelled", tokens=0, seconds=0)
-            elif exchange.end is None and self._exchanges[-1:] == [exchange]:
-                self._exchanges.pop()  # A question that got no answer would break the alternation of turns.
+        self._conversation.settle()
+        yield from self._conversation.stream(text, [self._target.side])
+
+    def save(self, answer: str | None = None) -> Path:
+        """Add the conversation to the golden set, with `answer` in place of the last one. Returns the file."""
+        self._conversation.settle()
+        if not self._exchanges:
+            raise TuneError("Nothing has been asked, so there is nothing to save.", "Ask something first.")
+        latest, side = self._exchanges[-1], self._target.side
+        self._conversation.save(latest, side, latest.said_by(side) if answer is None else answer)
+        return self._conversation.golden
 
     def reset(self) -> None:
         """Forget the conversation."""
+        self._conversation.settle()
         self._exchanges.clear()
 
     def close(self) -> None:
         """Unload the model. Another question loads it again."""
-        self._worker.close()
+        self._conversation.close()
 
     def __enter__(self) -> "Chat":
         return self
@@ -72,34 +62,21 @@ class Chat(Displayed):
     def __repr__(self) -> str:
         return f"<Chat with {self._target.label}>"
 
-    def _configure(self, options: ChatOptions) -> None:
-        if options.json_schema is not None and self._target.base is not None:
-            raise TuneError(
-                "Only a GGUF can be held to a JSON schema.", "Run %tune export, and chat with the export."
-            )
-        sampling = {name: getattr(options, name) for name in Sampling.model_fields}
-        self._sampling = Sampling.model_validate(sampling | {"json_schema": read_schema(options.json_schema)})
-        self._system = options.system
-
-    def _messages(self) -> list[Message]:
-        # With no system turn, the template supplies the one from training.
-        messages: list[Message] = (
-            [] if self._system is None else [{"role": "system", "content": self._system}]
-        )
-        for exchange in self._exchanges:
-            messages.append({"role": "user", "content": exchange.question})
-            messages.append({"role": "assistant", "content": exchange.answer})
-        return messages
-
     def _answer_on_screen(self, message: str) -> None:
+        self._conversation.settle()
+        sides = self._conversation.sides
         try:
-            stream_answer(self._target.label, self._exchanges, self.stream(message))
+            pieces = self._conversation.stream(message, sides)
+            stream_answer(self._target.label, self._exchanges, pieces, compared=len(sides) > 1)
         except KeyboardInterrupt:
             raise TuneError("The answer was interrupted.", "The conversation goes on from here.") from None
         mark_shown(self)
 
     def _show(self) -> None:
-        show_chat(self._target.label, self._exchanges, self.stream)
+        if display_mode() == "widget":
+            ChatBox(self._conversation).show()
+        else:
+            present("chat", "chat", label=self._target.label, exchanges=self._exchanges, earlier=0)
 
 
 @verb(ChatOptions)
@@ -124,7 +101,10 @@ class CellChat:
             if self._chat is not None:
                 self._chat.close()
             self._chat = Chat(target, options)
-        self._chat._configure(options)
+        conversation = self._chat._conversation
+        conversation.settle()
+        conversation.add_new_sides()
+        conversation.configure(options)
         exchanges = self._chat._exchanges
         if options.reset:
             exchanges.clear()
@@ -139,5 +119,5 @@ class CellChat:
 
 
 def unload_chats() -> None:
-    for conversation in _chats:
+    for conversation in _conversations:
         conversation.close()

@@ -24,6 +24,21 @@ class Target:
     """Changes when other weights appear at the same path, as when a run is resumed."""
     base: ModelRef | None = None
     """The base model, if this is a run and not a GGUF."""
+    run: Path | None = None
+    """The run that it comes from. None: a GGUF file on its own."""
+
+    @property
+    def side(self) -> str:
+        """Its column when answers are compared."""
+        return "GGUF" if self.base is None else "Base" if self.load.untrained else "Tuned"
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.side == "Tuned" and (RunFolder(self.load.path).weights / "adapter_config.json").exists()
+
+    @property
+    def trained_system(self) -> str | None:
+        return RunFolder(self.run).chat_format.system if self.run else None
 
     def start(self, verb: str, address: tuple[str, int] | None = None) -> Resident:
         if self.base is None:
@@ -46,6 +61,16 @@ def chat_target(options: ChatOptions) -> Target:
     return _gguf_target(Export(exported), options) if exported else _run_target(run, options)
 
 
+def side_targets(target: Target, options: TargetOptions) -> dict[str, Target]:
+    """`target`, and the other forms of its model that can answer beside it."""
+    forms = []
+    if target.run is not None and (run := RunFolder(target.run)).has_weights:
+        forms += [_run_target(run, options, untrained=True), _run_target(run, options)]
+        if target.side != "GGUF" and has_llama() and (exported := run.latest_export()):
+            forms.append(_gguf_target(Export(exported), options))
+    return {form.side: form for form in [*forms, target]}
+
+
 def serve_target(options: TargetOptions) -> Target:
     if _is_gguf(options.target):
         return _gguf_target(options.target, options)
@@ -66,19 +91,20 @@ def _is_gguf(target: object) -> bool:
 def _run_target(run: RunFolder, options: TargetOptions, untrained: bool = False) -> Target:
     load = Load(path=run.path, context=options.context, gpu_layers=options.gpu_layers, untrained=untrained)
     label = f"{run.job.model.public_name}, before training" if untrained else f"run {run.id}"
-    return Target(label, load, run.provenance.steps, run.job.model)
+    return Target(label, load, run.provenance.steps, run.job.model, run.path)
 
 
 def _gguf_target(target: Export | str | Path, options: TargetOptions) -> Target:
-    context = options.context
+    context, run = options.context, None
     if isinstance(target, Export):
         path, label = target.path, f"{target._require_gguf().quant} GGUF of {target._folder.run.id}"
         context = context or target._folder.run.provenance.context_length
+        run = target._folder.run.path
     else:
         path = Path(target).expanduser().absolute()
         label = path.name
     load = Load(path=_gguf_file(path), context=context, gpu_layers=options.gpu_layers)
-    return Target(label, load, path.stat().st_mtime_ns)
+    return Target(label, load, path.stat().st_mtime_ns, run=run)
 
 
 def _gguf_file(path: Path) -> Path:

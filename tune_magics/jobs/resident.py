@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tune_magics.errors import TuneError
 from tune_magics.jobs.process import spawn
@@ -48,9 +48,11 @@ class Resident:
     def alive(self) -> bool:
         return self.close.alive and self._process.returncode is None
 
-    def ask(self, messages: list[Message], sampling: Sampling) -> Iterator[Piece | Answered]:
+    def ask(
+        self, messages: list[Message], sampling: Sampling, without_adapter: bool = False
+    ) -> Iterator[Piece | Answered]:
         """Leaving the iterator early, or asking something else, cancels the answer."""
-        request_id = self._request(messages, sampling)
+        request_id = self._request(messages=messages, sampling=sampling, without_adapter=without_adapter)
         try:
             while request_id == self._latest_id:
                 reply = self._receive(request_id)
@@ -60,12 +62,12 @@ class Resident:
                     return
         except BaseException:
             if request_id == self._latest_id:
-                self._request([], None)
+                self._request()
             raise
 
-    def _request(self, messages: list[Message], sampling: Sampling | None) -> int:
+    def _request(self, **fields: Any) -> int:
         self._latest_id += 1
-        self._send(Ask(id=self._latest_id, messages=messages, sampling=sampling))
+        self._send(Ask(id=self._latest_id, **fields))
         return self._latest_id
 
     def _send(self, request: Spec) -> None:

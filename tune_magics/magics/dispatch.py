@@ -7,6 +7,8 @@ from tune_magics.api.chatting import CellChat
 from tune_magics.magics.cell import with_body
 from tune_magics.magics.line import split_words, with_variables
 from tune_magics.panels.display import show_unless_shown
+from tune_magics.planning.host import current_host
+from tune_magics.planning.host_secrets import adopt_secret
 from tune_magics.specs.options.chat import ChatOptions
 
 PROGRAM = "%tune"
@@ -16,6 +18,8 @@ class Dispatcher:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._chat = CellChat()
+        if current_host() == "kaggle":  # On Colab, huggingface_hub looks for itself when it needs a token.
+            adopt_secret("HF_TOKEN")
 
     def run(self, line: str, body: str) -> Any:
         words = split_words(line)

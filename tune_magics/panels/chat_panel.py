@@ -1,14 +1,13 @@
-"""Answers as they stream in: in a cell's output, or in a panel with its own input box."""
+"""Answers as they stream into a cell's output."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from tune_magics import units
-from tune_magics.errors import TuneError
 from tune_magics.panels.display import Slot, display_mode
-from tune_magics.panels.markup import fragment, present, printable
+from tune_magics.panels.markup import present, printable
 from tune_magics.specs.resident import Answered
 
 SECONDS_BETWEEN_UPDATES = 0.08
@@ -20,14 +19,14 @@ WHY_IT_ENDED = {
 
 
 @dataclass(eq=False)
-class Exchange:
-    question: str
-    answer: str = ""
+class Answer:
+    text: str = ""
     end: Answered | None = None
+    error: str = ""
 
     @property
     def warning(self) -> str:
-        return WHY_IT_ENDED.get(self.end.reason, "") if self.end else ""
+        return self.error or (WHY_IT_ENDED.get(self.end.reason, "") if self.end else "")
 
     @property
     def speed(self) -> str:
@@ -38,55 +37,41 @@ class Exchange:
         )
 
 
-def stream_answer(label: str, exchanges: list[Exchange], pieces: Iterator[str]) -> None:
+@dataclass(eq=False)
+class Exchange:
+    question: str
+    answers: dict[str, Answer]
+    """By the side that gave them: Base, Tuned or GGUF."""
+    system: str | None = None
+    correction: str | None = None
+    """The answer that was saved to the golden set."""
+    number: int = field(default_factory=itertools.count().__next__)
+
+    def said_by(self, side: str) -> str:
+        """What later turns follow from. A side that was not asked takes over another's answer."""
+        if self.correction is not None:
+            return self.correction
+        own = self.answers.get(side)
+        if own and (own.text or own.end):
+            return own.text
+        return next((answer.text for answer in reversed(self.answers.values()) if answer.text), "")
+
+
+def stream_answer(label: str, exchanges: list[Exchange], pieces: Iterator[str], compared: bool) -> None:
     """Show the exchange that `pieces` adds to `exchanges`."""
-    if display_mode() == "text":
+    if display_mode() == "text" and not compared:
         for piece in pieces:
             print(printable(piece), end="", flush=True)
-        print(f"\n[{warning}]" if (warning := exchanges[-1].warning) else "", flush=True)
+        [answer] = exchanges[-1].answers.values()
+        print(f"\n[{answer.warning}]" if answer.warning else "", flush=True)
         return
-    slot, earlier = Slot(), len(exchanges)
+    slot, earlier, drawn = Slot(), len(exchanges), 0.0
 
     def draw() -> None:
-        present("chat", "chat", slot, label=label, exchanges=exchanges[earlier:], earlier=earlier, error="")
+        present("chat", "chat", slot, label=label, exchanges=exchanges[earlier:], earlier=earlier)
 
-    _drawing(pieces, draw)
-
-
-def show_chat(label: str, exchanges: list[Exchange], stream: Callable[[str], Iterator[str]]) -> None:
-    values: dict[str, Any] = {"label": label, "exchanges": exchanges, "earlier": 0}
-    if display_mode() != "widget":
-        present("chat", "chat", error="", **values)
-        return
-    from IPython.display import display
-
-    from tune_magics.panels.widgets import ChatWidget
-
-    def draw(error: str = "") -> None:
-        widget.transcript_html = fragment("chat.html", error=error, in_widget=True, **values)
-
-    def respond(request: dict[str, Any]) -> None:
-        widget.busy = True
-        try:
-            if request["type"] == "ask":
-                _drawing(stream(request["text"]), draw)
-            else:
-                exchanges.clear()
-                draw()
-        except TuneError as error:
-            draw(str(error))
-        finally:
-            widget.busy = False
-
-    widget = ChatWidget(respond)
-    draw()
-    display(widget)
-
-
-def _drawing(pieces: Iterator[str], draw: Callable[[], None]) -> None:
-    drawn = 0.0
     for _ in pieces:
-        if time.monotonic() - drawn > SECONDS_BETWEEN_UPDATES:
+        if display_mode() != "text" and time.monotonic() - drawn > SECONDS_BETWEEN_UPDATES:
             draw()
             drawn = time.monotonic()
     draw()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, variance
+from statistics import fmean, median
 
 from tune_magics.specs.events import Step, Validated
 from tune_magics.store.events import History
@@ -60,13 +60,18 @@ def _not_learning(steps: Sequence[Step], points: Sequence[Validated], lr: str) -
     if len(steps) < STEPS_TO_JUDGE or (steps[-1].progress < 0.3 and len(steps) < 10 * STEPS_TO_JUDGE):
         return None
     first, last = _losses(steps, 0), _losses(steps, len(steps))
-    if min(len(first), len(last)) < 2 or fmean(last) < NEARLY_PERFECT:
+    if not median(last) >= NEARLY_PERFECT:
         return None
-    noise = math.sqrt(variance(first) / len(first) + variance(last) / len(last))
-    training_fell = fmean(first) - fmean(last) > max(noise, 0.02 * fmean(first))
+    noise = math.hypot(_error_of_median(first), _error_of_median(last))
+    training_fell = median(first) - median(last) > max(noise, 0.02 * median(first))
     if training_fell or (len(points) > 1 and points[-1].loss < 0.98 * points[0].loss):
         return None
     return (
         f"The model is not learning: the loss is about where it started. Try a higher --lr{lr}, "
         "and see with %tune check --model that the answers get loss."
     )
+
+
+def _error_of_median(losses: list[float]) -> float:
+    middle = median(losses)
+    return 1.86 * median(abs(loss - middle) for loss in losses) / math.sqrt(len(losses))

@@ -59,7 +59,12 @@ class Live:
         if self._mode == "text":
             self._print_progress(view)
         elif self._mode == "html":
-            present("job", self.verb, self.slot, **(values() if values else {"view": view, "plots": [], "log": ""}))
+            present(
+                "job",
+                self.verb,
+                self.slot,
+                **(values() if values else {"view": view, "plots": [], "log": ""}),
+            )
         else:
             self._update_widget(view)
 

@@ -74,6 +74,7 @@ def present(name: str, verb: str, slot: Slot | None = None, **values: Any) -> No
         (slot or Slot()).show(as_page(name, verb, **values))
 
 
+@functools.lru_cache(maxsize=128)  # A chat is drawn again at every few tokens.
 def _markdown(text: str) -> Any:
     import nh3
     from markdown_it import MarkdownIt

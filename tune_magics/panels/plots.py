@@ -48,7 +48,9 @@ def _small_axes(history: History, series: dict[str, curves.Points]) -> Any:
         _draw(axes, points, held_out.get(title, []), _end(history))
         axes.locator_params(nbins=3)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0e}" if 0 < abs(value) < 0.01 else f"{value:g}")
+        axes.yaxis.set_major_formatter(
+            lambda value, _: f"{value:.0e}" if 0 < abs(value) < 0.01 else f"{value:g}"
+        )
     return axes
 
 

@@ -36,7 +36,9 @@ class Probe:
     @property
     def changes(self) -> list[Moment]:
         answers = [None, *(moment.sample.answer for moment in self.moments)]
-        return [now for now, before in zip(self.moments, answers, strict=False) if now.sample.answer != before]
+        return [
+            now for now, before in zip(self.moments, answers, strict=False) if now.sample.answer != before
+        ]
 
 
 def probes_of(events: Sequence[Probed]) -> list[Probe]:

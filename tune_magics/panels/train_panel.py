@@ -59,7 +59,9 @@ class RunFeed:
         self._stop, self._slot, self._remarks = stop, slot, remarks
         self._sent, self._began = 0, self._run.history.began
         self._heard, self._outlined = False, float("-inf")
-        self.widget = TrainWidget(self._respond, pushed=pushed, lead=curves.lead_title(run.job.settings.method))
+        self.widget = TrainWidget(
+            self._respond, pushed=pushed, lead=curves.lead_title(run.job.settings.method)
+        )
         self.refresh()
 
     def show(self) -> None:
@@ -76,11 +78,17 @@ class RunFeed:
                 "status_html": fragment("job_status.html", view=view),
                 "notices_html": fragment("job_notices.html", view=view),
                 "probes_html": fragment("probes.html", view=view),
-                "details_html": fragment("job_details.html", view=replace(view, hint="") if running else view),
+                "details_html": fragment(
+                    "job_details.html", view=replace(view, hint="") if running else view
+                ),
                 "log": log_tail(self._run),
                 "validation": curves.validation(history),
                 "last_step": curves.last_step(history),
-                "stage": "ended" if not running else "stopping" if self._run.stop_file.exists() else "running",
+                "stage": "ended"
+                if not running
+                else "stopping"
+                if self._run.stop_file.exists()
+                else "running",
             }
             self.widget.update(**state, **self._new_points())
 
@@ -126,7 +134,9 @@ class Follower:
         if display_mode() != "widget":
             view = run_view(self._run, self._remarks)
             if view.status == "running":
-                view = replace(view, hint=STOPPING if self._run.stop_file.exists() else "Interrupt to save and stop.")
+                view = replace(
+                    view, hint=STOPPING if self._run.stop_file.exists() else "Interrupt to save and stop."
+                )
             self._live.update(view, lambda: static_values(self._run, view))
         elif self._feed is None:
             self._feed = RunFeed(self._run, self._stop, self._live.slot, self._remarks, pushed=True)

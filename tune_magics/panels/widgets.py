@@ -71,4 +71,7 @@ class RowsWidget(PanelWidget):
 class ChatWidget(PanelWidget):
     _esm = _built("chat.js")
     transcript_html = traitlets.Unicode().tag(sync=True)
+    setup = traitlets.Dict().tag(sync=True)
     busy = traitlets.Bool().tag(sync=True)
+    message = traitlets.Unicode().tag(sync=True)
+    error = traitlets.Unicode().tag(sync=True)

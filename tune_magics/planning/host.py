@@ -9,6 +9,10 @@ import sys
 from typing import Literal
 
 Host = Literal["colab", "kaggle", "local"]
+GPU_MENUS = {
+    "colab": "Runtime > Change runtime type > T4 GPU",
+    "kaggle": "Settings > Accelerator > GPU T4 x2",
+}
 
 
 def current_host() -> Host:
@@ -32,14 +36,10 @@ def host_notices(host: Host, device: str, runs_folder: str) -> list[str]:
     """What a user of a hosted notebook should hear before step 1."""
     notices = []
     if host != "local" and device == "cpu":
-        menu = {
-            "colab": "Runtime > Change runtime type > T4 GPU",
-            "kaggle": "Settings > Accelerator > GPU T4 x2",
-        }
-        notices.append(f"This runtime has no GPU, so training will be slow. To get one: {menu[host]}.")
+        notices.append(f"This runtime has no GPU, so training will be slow. To get one: {GPU_MENUS[host]}.")
     if host == "colab" and not runs_folder.startswith("/content/drive/"):
         notices.append(
-            "Colab erases this disk when the runtime ends. To keep the model, mount Drive and "
-            "export with --out /content/drive/MyDrive/my-model."
+            "Colab erases this disk when the runtime ends. To keep the run and resume it later, mount Drive and "
+            "add --mirror /content/drive/MyDrive/tune-runs."
         )
     return notices

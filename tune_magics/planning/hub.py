@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tune_magics.errors import TuneError, is_disk_full
+from tune_magics.planning.host_secrets import adopt_secret
 from tune_magics.specs.model import ModelRef
 
 EXAMPLE_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,17 +32,22 @@ def resolve_model(name: str) -> ModelRef:
     with hub_errors(name):
         config = try_to_load_from_cache(name, "config.json")
         if not isinstance(config, str):
+            hub_token()
             config = hf_hub_download(name, "config.json", tqdm_class=_silent_bar())
     return ModelRef(name=name, revision=Path(config).parent.name, local=False)
 
 
 def hub_environment(model: ModelRef) -> dict[str, str]:
-    """The hub token for a worker, which cannot read Colab's secrets itself."""
-    if model.local:
-        return {}
+    """The hub token for a worker, which cannot read the notebook's secrets itself."""
+    return {"HF_TOKEN": token} if not model.local and (token := hub_token()) else {}
+
+
+def hub_token() -> str | None:
+    """The user's token, from the environment, `hf auth login` or the notebook's secrets."""
     from huggingface_hub import get_token
 
-    return {"HF_TOKEN": token} if (token := get_token()) else {}
+    # huggingface_hub asks Colab only once, and so misses a secret that was added after its first refusal.
+    return get_token() or adopt_secret("HF_TOKEN")
 
 
 def _local_model(folder: Path) -> ModelRef:
@@ -97,9 +103,7 @@ def hub_errors(name: str) -> Iterator[None]:
 def _explain(name: str, error: BaseException) -> TuneError | None:
     from huggingface_hub import constants, errors
 
-    token_advice = (
-        "set HF_TOKEN to a token from https://huggingface.co/settings/tokens (on Colab, as a secret)"
-    )
+    token_advice = "set HF_TOKEN to a token from https://huggingface.co/settings/tokens (on Colab and Kaggle, as a secret)"
     answer = error if hasattr(error, "response") else error.__cause__
     status = getattr(getattr(answer, "response", None), "status_code", None)
     if is_disk_full(error):

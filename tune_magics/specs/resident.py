@@ -32,7 +32,8 @@ class Ask(Spec, frozen=True):
 
     id: int
     messages: list[Message] = []
-    sampling: Sampling | None = None
+    sampling: Sampling = Field(default_factory=Sampling)
+    without_adapter: bool = False
 
 
 class Ready(Spec, frozen=True):

@@ -1,10 +1,14 @@
 """The options of `chat` and `serve`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from tune_magics.specs.options.common import Options
+from tune_magics.specs.options.common import Options, UserPath
+from tune_magics.specs.options.data import _jsonl_name
+
+JsonlPath = Annotated[UserPath, AfterValidator(_jsonl_name)]
 
 
 class TargetOptions(Options, frozen=True):
@@ -40,6 +44,10 @@ class ChatOptions(Sampling, TargetOptions, frozen=True):
     """The system prompt. Default: the one from training."""
     base: bool = False
     """Talk to the run's base model instead, to see what training changed."""
+    compare: bool = False
+    """Let the base model, the tuned one and its GGUF answer side by side."""
+    golden: JsonlPath = Path("golden.jsonl")
+    """The JSONL file that corrected exchanges are saved to."""
     message: str | None = None
     """A message to answer. In %%tune chat it is the cell's body."""
     reset: bool = False

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Message
-from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.resident import Answered, Ask, FinishReason, Piece
 from tune_magics.worker.resident.pipe import Pipe
 
@@ -16,14 +15,14 @@ class Engine(Protocol):
 
     def prompt_ids(self, messages: list[Message], template_options: dict[str, bool]) -> list[int]: ...
 
-    def generate(self, prompt: list[int], sampling: Sampling, take: Callable[[int], bool]) -> None:
+    def generate(self, prompt: list[int], ask: Ask, take: Callable[[int], bool]) -> None:
         """Hand each token to `take` until it returns False, or a stop token comes."""
 
     def decode(self, ids: list[int]) -> str: ...
 
 
 def answer(engine: Engine, ask: Ask, pipe: Pipe) -> None:
-    sampling = ask.sampling or Sampling()
+    sampling = ask.sampling
     template_options = {} if sampling.thinking is None else {"enable_thinking": sampling.thinking}
     prompt = engine.prompt_ids(ask.messages, template_options)
     room = engine.context - len(prompt)
@@ -50,5 +49,5 @@ def answer(engine: Engine, ask: Ask, pipe: Pipe) -> None:
         return reason == "stop"
 
     start = time.monotonic()
-    engine.generate(prompt, sampling, take)
+    engine.generate(prompt, ask, take)
     pipe.send(ask.id, Answered(reason=reason, tokens=len(ids), seconds=time.monotonic() - start))

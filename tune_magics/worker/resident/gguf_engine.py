@@ -12,8 +12,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from tune_magics.errors import TuneError
 from tune_magics.specs.base import Message
-from tune_magics.specs.options.chat import Sampling
-from tune_magics.specs.resident import USUAL_CONTEXT, Load
+from tune_magics.specs.resident import USUAL_CONTEXT, Ask, Load
 from tune_magics.worker.export.runtime import thread_count
 from tune_magics.worker.typed_tokens import TOKEN_BREAK, as_text, special_pattern
 
@@ -79,7 +78,8 @@ class GgufEngine:
             token for piece in pieces for token in self._llama.tokenize(piece, add_bos=False, special=True)
         ]
 
-    def generate(self, prompt: list[int], sampling: Sampling, take: Callable[[int], bool]) -> None:
+    def generate(self, prompt: list[int], ask: Ask, take: Callable[[int], bool]) -> None:
+        sampling = ask.sampling
         self._llama.set_seed(random.getrandbits(31) if sampling.seed is None else sampling.seed)
         tokens = self._llama.generate(
             prompt,

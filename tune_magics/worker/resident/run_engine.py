@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from tune_magics.specs.base import Message, Reporter
-from tune_magics.specs.options.chat import Sampling
-from tune_magics.specs.resident import Load
+from tune_magics.specs.resident import Ask, Load
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.loading import context_of, load_trained
 from tune_magics.worker.rendering import Renderer
@@ -24,7 +24,9 @@ class RunEngine:
     def prompt_ids(self, messages: list[Message], template_options: dict[str, bool]) -> list[int]:
         return self._renderer.prompt_ids(messages, **template_options)
 
-    def generate(self, prompt: list[int], sampling: Sampling, take: Callable[[int], bool]) -> None:
+    def generate(self, prompt: list[int], ask: Ask, take: Callable[[int], bool]) -> None:
+        sampling = ask.sampling
+
         def is_done(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             token = int(ids[0, -1])
             return torch.tensor([token in self._renderer.stop_ids or not take(token)], device=ids.device)
@@ -33,16 +35,17 @@ class RunEngine:
         ids = torch.tensor([prompt], device=self._model.device)
         # Every setting is given, or the model's own generation_config.json would fill it in.
         varied = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        self._model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=sampling.max_tokens,
-            do_sample=sampling.temperature > 0,
-            repetition_penalty=sampling.repeat_penalty,
-            stopping_criteria=[is_done],
-            use_cache=True,
-            **(varied if sampling.temperature > 0 else {}),
-        )
+        with self._model.disable_adapter() if ask.without_adapter else nullcontext():
+            self._model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=sampling.max_tokens,
+                do_sample=sampling.temperature > 0,
+                repetition_penalty=sampling.repeat_penalty,
+                stopping_criteria=[is_done],
+                use_cache=True,
+                **(varied if sampling.temperature > 0 else {}),
+            )
 
     def decode(self, ids: list[int]) -> str:
         return self._renderer.tokenizer.decode(ids)

@@ -1,0 +1,55 @@
+"""Try what training needs, and print what happened: `python -m tune_magics.worker.examine`."""
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+from tune_magics.specs.diagnosis import Examination
+
+# These libraries import lazily, so each is asked for a class that training uses.
+LIBRARIES = {"torch": "Tensor", "transformers": "Trainer", "peft": "PeftModel", "trl": "DPOTrainer"}
+OPTIONAL = {"bitsandbytes": "nn", "llama_cpp": "Llama"}
+
+
+def examine() -> Examination:
+    errors = {}
+    present = {name: part for name, part in OPTIONAL.items() if importlib.util.find_spec(name)}
+    for name, part in (LIBRARIES | present).items():
+        try:
+            getattr(importlib.import_module(name), part)
+        except Exception as error:
+            errors[name] = _first_cause(error)
+    found: dict[str, Any] = {"import_errors": errors}
+    if "llama_cpp" in present.keys() - errors:
+        found["llama_on_gpu"] = importlib.import_module("llama_cpp").llama_supports_gpu_offload()
+    if not errors.keys() & {"torch", "transformers", "peft"}:
+        found |= _try_device()
+    return Examination(**found)
+
+
+def _try_device() -> dict[str, Any]:
+    import torch
+
+    from tune_magics.worker.loading import detect_device
+
+    found: dict[str, Any] = {"gpus": torch.cuda.device_count(), "cuda_build": torch.version.cuda is not None}
+    try:
+        found["device"] = device = detect_device()
+        # A torch that was not built for this GPU calls it available, and fails at the first sum.
+        torch.ones(2, device=device.kind).sum().item()
+    except Exception as error:
+        found["device_error"] = _first_cause(error)
+    return found
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as result:
+        os.dup2(2, 1)  # What a library prints goes to the log.
+        result.write(examine().model_dump_json())
