@@ -152,7 +152,7 @@ export class StepChart {
       series,
       scales: {
         x: { time: false, range: () => this.drawing?.range ?? [0, 1] },
-        y: log ? { distr: 3, range: (_plot, lowest, highest) => [(lowest || 0.1) / 1.2, (highest || 1) * 1.2] } : { range: fromZero },
+        y: log ? { distr: 3, range: (_plot, lowest, highest) => uPlot.rangeLog(lowest || 0.1, highest || 1, 10, false) } : { range: fromZero },
       },
       axes: [
         { ...axis, incrs: WHOLE_STEPS, size: this.large ? 24 : 16, space: this.large ? 70 : 45, grid: { show: false } },

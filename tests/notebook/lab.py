@@ -57,6 +57,9 @@ class Notebook:
         self.command("notebook:run-cell")
         return self.cell(index)
 
+    def save(self):
+        self.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 

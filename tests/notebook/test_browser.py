@@ -1,7 +1,7 @@
 """The panels, in real JupyterLab."""
 
+import json
 import re
-import time
 
 import nbformat
 import pytest
@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.conftest import colour_rows, write_jsonl
 from tests.notebook.lab import running_lab
+from tests.notebook.written_runs import WrittenRun
+from tune_magics.specs.events import Ended, Probed, Sample, Validated
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror='window.injected=1'><b>bold</b> $1 and $2"
@@ -21,43 +23,124 @@ def lab(tmp_path_factory):
         yield lab
 
 
-def test_the_curve_grows_an_interrupt_saves_and_the_notebook_keeps_a_plot(lab, tiny_base):
+@pytest.fixture(autouse=True)
+def closed_pages(lab):
+    yield
+    for context in lab._browser.contexts:
+        context.close()
+    for run in lab.root.glob("tune-runs/*/"):  # After a failure, no worker trains on.
+        (run / "stop").touch()
+
+
+def expect_growth(panel):
+    chart = panel.locator(".tune-chart").first
+    expect(chart.locator("canvas")).to_be_visible()
+    expect(chart).not_to_have_attribute("data-points", chart.get_attribute("data-points"))
+
+
+def test_the_curve_grows_interrupt_and_stop_both_save_and_the_notebook_keeps_a_plot(lab, tiny_base):
     cells = [
         "%load_ext tune_magics",
-        f"run = %tune train rows.jsonl --model {tiny_base} --max-steps 100000",
+        f"run = %tune train rows.jsonl --model {tiny_base} --max-steps 100000 --name grows",
         "6 * 7",
     ]
     notebook = lab.open("train.ipynb", cells)
     notebook.command("notebook:run-all-cells")
     panel = notebook.cell(1).locator('[data-tune-panel="train"]')
-    chart = panel.locator(".tune-chart")
-    expect(chart.locator("canvas")).to_be_visible()
-    expect(chart).not_to_have_attribute("data-points", chart.get_attribute("data-points"))
+    expect_growth(panel)
     expect(panel).to_contain_text("Time left")
 
+    def saved_step():
+        expect(notebook.cell(1)).to_contain_text("TuneError: Training was stopped, and is saved at step")
+        expect(panel.locator(".tune-header .tune-badge")).to_have_text("stopped")
+        return int(re.search(r"saved at step ([\d,]+)", notebook.cell(1).inner_text())[1].replace(",", ""))
+
     notebook.command("notebook:interrupt-kernel")
-
-    expect(notebook.cell(1)).to_contain_text(
-        re.compile(r"TuneError: Training was stopped, and is saved at step \d")
-    )
-    expect(panel.locator(".tune-badge")).to_have_text("stopped")
-    expect(panel.locator("img.tune-plot")).to_be_visible()
+    interrupted_at = saved_step()
     expect(notebook.cell(2)).not_to_contain_text("42")
-    assert list(lab.root.glob("tune-runs/*/adapter/adapter_model.safetensors"))
-
-    notebook.command("docmanager:save")
-    deadline = time.monotonic() + 60
-    while "TuneError" not in (saved := (lab.root / "train.ipynb").read_text()):
-        assert time.monotonic() < deadline
-        notebook.page.wait_for_timeout(200)
-    result = nbformat.reads(saved, as_version=4).cells[1].outputs[0].data
-    assert set(result) == {"text/html", "text/plain"} and "data:image/png" in result["text/html"]
+    assert list(lab.root.glob("tune-runs/grows-*/adapter/adapter_model.safetensors"))
 
     notebook.run(1)
     expect(panel).to_contain_text("Resumed from step")
-    expect(chart.locator("canvas")).to_be_visible()
-    notebook.command("notebook:interrupt-kernel")
-    expect(notebook.cell(1)).to_contain_text("Training was stopped")
+    expect_growth(panel)
+    panel.get_by_role("button", name="Stop").click()
+    assert saved_step() > interrupted_at
+
+    notebook.save()
+    saved = nbformat.read(lab.root / "train.ipynb", as_version=4)
+    assert set(saved.cells[1].outputs[0].data) == {"text/html", "text/plain"}
+    nbformat.write(saved, lab.root / "reopened.ipynb")  # With a new kernel, which knows no widget.
+    plot = lab.open("reopened.ipynb").cell(1).get_by_alt_text("Loss by step", exact=True)
+    expect(plot).to_be_visible()
+    assert plot.evaluate("image => image.naturalWidth") > 600
+
+
+def following(name):
+    return f"import tune_magics\nrun = next(run for run in tune_magics.runs() if run.id == {name!r})\n"
+
+
+@pytest.mark.parametrize("last_line", ["run", "run.wait();"], ids=["background", "blocking"])
+def test_a_reloaded_page_gets_the_whole_curve_and_goes_on(lab, last_line, request):
+    if last_line != "run":  # Only over a subshell does a busy kernel tell a new page about its widgets.
+        setting = (
+            lab.root / ".jupyter/settings/@jupyterlab/apputils-extension/kernels-settings.jupyterlab-settings"
+        )
+        setting.parent.mkdir(exist_ok=True)
+        setting.write_text(json.dumps({"commsOverSubshells": "perCommTarget"}))
+        request.addfinalizer(setting.unlink)
+    name = f"reloaded-{len(last_line)}"
+    with WrittenRun(lab.root / "tune-runs" / name, planned=2000).alive() as run:
+        run.take(1000)
+        notebook = lab.open(f"{name}.ipynb", [following(name) + last_line])
+        panel = notebook.run(0).locator('[data-tune-panel="train"]')
+        chart = panel.locator(".tune-chart").first
+        expect(chart).to_have_attribute("data-points", "1000")
+        run.take(10)
+        expect(chart).to_have_attribute("data-points", "1010")
+
+        notebook.save()
+        notebook.page.reload()
+        run.take(10)
+        expect(chart).to_have_attribute("data-points", "1020")
+        panel.get_by_role("button", name="Stop").click()
+        expect(panel).to_contain_text("Saving and stopping")
+        assert run.folder.stop_file.exists()
+        run.write(Ended(status="stopped"))
+    expect(panel.locator(".tune-header .tune-badge")).to_have_text("stopped")
+
+
+def test_where_no_click_can_arrive_the_curve_still_grows_and_the_panel_says_to_interrupt(lab):
+    with WrittenRun(lab.root / "tune-runs" / "deaf", method="sft").alive() as run:
+        run.take(40, measures=lambda step: {"reward.<b>": step / 100})
+        run.write(Validated(step=40, loss=0.75))
+        run.write(Probed(step=40, samples=(Sample(prompt=MARKUP, answer=MARKUP),)))
+        run.folder.log_file.write_text(MARKUP)
+        notebook = lab.open("deaf.ipynb", [following("deaf") + "run.wait();"])
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        notebook.page.evaluate(
+            f"{kernel}.interrupt = undefined"
+        )  # Colab and VS Code offer a widget no such call.
+        panel = notebook.run(0).locator('[data-tune-panel="train"]')
+        chart = panel.locator(".tune-chart").first
+        expect(chart).to_have_attribute("data-points", "40")
+        notebook.page.wait_for_timeout(1500)
+        run.take(10)
+        expect(chart).to_have_attribute("data-points", "50")
+        expect(panel).to_contain_text("Interrupt the kernel to save and stop")
+        expect(panel.get_by_role("button", name="Stop")).to_be_hidden()
+
+        chart.press("ArrowLeft")
+        expect(panel.locator(".tune-tip").first).to_contain_text(re.compile(r"Step 50.*validation at 400.75"))
+        panel.get_by_label("Log scale").check()
+        expect(chart).to_have_attribute("data-scale", "log")
+        unsmoothed = chart.get_attribute("aria-label")
+        panel.get_by_label("Smoothing").fill("1")
+        expect(chart).not_to_have_attribute("aria-label", unsmoothed)
+        expect(panel.locator(".tune-card").first).to_contain_text("Reward: <b>")
+        expect(panel.get_by_role("cell")).to_have_text([MARKUP, MARKUP])
+        expect(panel.locator(".tune-code")).to_have_text(MARKUP)
+        assert notebook.page.evaluate("window.injected") is None
+        run.write(Ended(status="succeeded"))
 
 
 def test_rows_are_paged_and_filtered_and_markup_stays_text(lab, tiny_base):
@@ -85,21 +168,47 @@ def test_rows_are_paged_and_filtered_and_markup_stays_text(lab, tiny_base):
     expect(cell.locator(".tune-controls")).to_contain_text("of 1")
 
 
-def test_chat_answers_in_a_cell_and_in_its_panel(lab, colour_export):
+def test_chat_streams_stops_compares_and_saves_a_correction(lab, colour_export, colour_run):
     cells = [
         "%load_ext tune_magics",
         f"%%tune chat {colour_export.path}\nsky",
-        f"%tune chat {colour_export.path} --reset",
+        f"%tune chat {colour_run.path} --max-tokens 4",
     ]
     notebook = lab.open("chat.ipynb", cells)
     notebook.command("notebook:run-all-cells")
     expect(notebook.cell(1).locator(".tune-answer")).to_have_text("blue")
-    box = notebook.cell(2).get_by_label("Message")
+    panel = notebook.cell(2).locator('[data-tune-panel="chat"]')
+    box, answers = panel.get_by_label("Message"), panel.locator(".tune-answer")
+    panel.get_by_role("checkbox", name="GGUF").check()
     box.press_sequentially("grass")
     box.press("Enter")
-    expect(notebook.cell(2).locator(".tune-answer")).to_have_text("green")
-    notebook.cell(2).get_by_text("Start over").click()
-    expect(notebook.cell(2).locator(".tune-answer")).to_have_count(0)
+    expect(answers).to_have_text(["green", "green"])
+
+    panel.get_by_role("group", name="GGUF").get_by_text("Correct or keep").click()
+    panel.get_by_label("The right answer").fill(MARKUP)
+    panel.get_by_text("Save to golden.jsonl").click()
+    expect(panel.locator(".tune-golden")).to_contain_text(MARKUP)
+    turns = json.loads((lab.root / "golden.jsonl").read_text())["messages"]
+    assert [turn["content"] for turn in turns] == ["Name the colour.", "grass", MARKUP]
+    panel.get_by_text("Start over").click()
+    expect(answers).to_have_count(0)
+
+    panel.get_by_text("System prompt and sampling").click()
+    panel.get_by_label("Top p").fill("7")
+    box.fill("sky")
+    box.press("Enter")
+    expect(panel.get_by_role("alert")).to_contain_text("top_p should be less than or equal to 1")
+    expect(box).to_have_value("sky")
+
+    # The untrained model, held to its likeliest token, talks on and on.
+    panel.get_by_label("Top p").fill("1")
+    panel.get_by_label("Max tokens").fill("2000")
+    for side in ("Base", "Tuned", "GGUF"):
+        panel.get_by_role("checkbox", name=side).set_checked(side == "Base")
+    box.press("Enter")
+    expect(panel.locator(".tune-typing")).to_contain_text(re.compile(r"\S"))
+    panel.get_by_role("button", name="Stop").click()
+    expect(panel.locator(".tune-transcript")).to_contain_text("Stopped.")
 
 
 def test_an_evaluation_shows_its_matrix_and_filters_its_rows(lab, colour_run):

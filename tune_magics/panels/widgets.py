@@ -53,11 +53,13 @@ class TrainWidget(PanelWidget):
     last_step = traitlets.Int().tag(sync=True)
     stage = traitlets.Unicode().tag(sync=True)
     pushed = traitlets.Bool().tag(sync=True)
+    comm_id = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, on_request: Callable[[dict[str, Any]], None], **traits: Any) -> None:
         super().__init__(on_request, **traits)
+        self.comm_id = self.model_id
         # ipykernel 7.4 routes a click to the thread that last wrote to the widget, which is the busy cell's.
-        # Without that, it goes where JupyterLab sent it: to a free subshell.
+        # Without that, it goes where JupyterLab sent it: to a free subshell, if those are switched on.
         self.comm._reply_subshell_for = None
 
 
@@ -75,3 +77,15 @@ class ChatWidget(PanelWidget):
     busy = traitlets.Bool().tag(sync=True)
     message = traitlets.Unicode().tag(sync=True)
     error = traitlets.Unicode().tag(sync=True)
+
+
+class ConfigWidget(PanelWidget):
+    _esm = _built("config.js")
+    setup = traitlets.Dict().tag(sync=True)
+    values = traitlets.Dict().tag(sync=True)
+    unused = traitlets.List[str]().tag(sync=True)
+    command = traitlets.Unicode().tag(sync=True)
+    forecast_html = traitlets.Unicode().tag(sync=True)
+    error = traitlets.Unicode().tag(sync=True)
+    busy = traitlets.Bool().tag(sync=True)
+    can_start = traitlets.Bool().tag(sync=True)

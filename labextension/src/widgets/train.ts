@@ -18,7 +18,14 @@ type State = {
   last_step: number;
   stage: "running" | "stopping" | "ended";
   pushed: boolean;
+  comm_id: string;
 };
+
+/** What JupyterLab and Notebook 7 let a widget see of its kernel. Other hosts show none. */
+interface Kernel {
+  hasComm?: (id: string) => boolean;
+  interrupt?: () => Promise<void>;
+}
 
 const POLL_MS = 700;
 
@@ -36,23 +43,36 @@ function render({ model, el }: RenderProps<State>) {
     lead: model.get("lead"),
     lastStep: model.get("last_step"),
   }));
-  const stop = element("button", { className: "tune-danger", onclick: () => model.send({ type: "stop" }) }, "Stop");
-  const advice = element("span", { className: "tune-muted", role: "status" });
-  const stopping = element("div", { className: "tune-controls tune-stopping" }, advice, stop);
+  const stop = element("button", { className: "tune-danger", onclick: () => requestStop() }, "Stop");
+  const advice = element("div", { className: "tune-hint", role: "status" });
+  const stopping = element("div", { className: "tune-controls" }, stop);
+  const top = element("div", { className: "tune-top" }, part("status_html"), stopping);
   const log = element("div", { className: "tune-code", tabIndex: 0, role: "region", ariaLabel: "The worker's log" });
   const logFold = element("details", { className: "tune-fold" }, element("summary", {}, "Log"), log);
   const parts = [part("notices_html", "status"), part("probes_html"), part("details_html")];
-  el.append(panel("train", part("status_html"), stopping, dashboard.root, ...parts, logFold));
+  el.append(panel("train", top, dashboard.root, ...parts, logFold, advice));
 
-  // Stop appears once the kernel has answered, which proves that a click can arrive.
+  // Stop appears only where it works: the kernel has answered, or its waiting cell can be interrupted from here.
   let reachable = false;
+  let clicked = false;
+  const kernel = () => (model.widget_manager as { kernel?: Kernel } | undefined)?.kernel;
+  // After a restart the comm is gone, and an interrupt would hit other work.
+  const interruptible = () => Boolean(model.get("pushed") && kernel()?.interrupt && kernel()?.hasComm?.(model.get("comm_id")));
+  const requestStop = () => {
+    if (reachable) model.send({ type: "stop" });
+    else if (interruptible()) void kernel()?.interrupt?.();
+    clicked = true; // A second interrupt would end the wait for the save.
+    showStopping();
+  };
   const showStopping = () => {
-    const stage = model.get("stage");
+    const stage = clicked && model.get("stage") === "running" ? "stopping" : model.get("stage");
+    const stoppable = reachable || interruptible();
     const without = model.get("pushed") ? "Interrupt the kernel to save and stop." : "To save and stop, run %tune stop.";
-    const text = stage === "stopping" ? "Saving and stopping." : reachable ? "Stopping saves the run, to use or resume." : without;
+    const text = stage === "stopping" ? "Saving and stopping." : stoppable ? "Stop saves the run, so that it can be used or resumed." : without;
     if (advice.textContent !== text) advice.textContent = text;
-    stopping.hidden = stage === "ended";
-    stop.hidden = stage !== "running" || !reachable;
+    advice.hidden = stage === "ended";
+    stopping.hidden = stage === "ended" || !stoppable;
+    stop.disabled = stage === "stopping";
   };
   poll(model, mounted.signal, {
     interval: () => {
