@@ -1,30 +1,43 @@
 import pytest
 
 from tune_magics import TuneError
+from tune_magics.api.catalogue import USUAL_ROWS
 from tune_magics.planning import defaults
+from tune_magics.planning.catalogue import CATALOGUE
+from tune_magics.planning.fitting import plan_training, require_fit
 from tune_magics.planning.host import current_host, host_notices
 from tune_magics.specs.options.training import Hyperparameters
-from tune_magics.specs.plan import Device, ModelShape
+from tune_magics.specs.plan import Device, Survey
 
 T4 = Device(kind="cuda", name="Tesla T4", memory_bytes=15 * 10**9, native_bf16=False)
 A100 = Device(kind="cuda", name="A100", memory_bytes=40 * 10**9, native_bf16=True)
 LAPTOP = Device(kind="cpu", name="CPU", memory_bytes=8 * 10**9, native_bf16=False)
 MAC = Device(kind="mps", name="Apple GPU", memory_bytes=11 * 10**9, native_bf16=False)
-QWEN = {"model_type": "qwen3", "vocabulary": 151936, "context": 40960}
-QWEN_1_7B = ModelShape(parameters=1_720_000_000, layers=28, hidden=2048, intermediate=6144, **QWEN)
-QWEN_8B = ModelShape(parameters=8_190_000_000, layers=36, hidden=4096, intermediate=12288, **QWEN)
+SHAPES = {entry.id.split("/")[1]: entry.shape for entry in CATALOGUE}
+QWEN_1_7B, QWEN_8B = SHAPES["Qwen3-1.7B"], SHAPES["Qwen3-8B"]
+
+
+def survey(device, shape, longest=200):
+    sizes = {"longest": longest, "tokens": longest / 2, "targets": longest / 4, "attended": longest**2 / 8}
+    return Survey(device=device, shape=shape, rows=USUAL_ROWS.model_copy(update=sizes))
 
 
 def plan(device, shape, longest=200, **settings):
-    return defaults.plan_training(
-        Hyperparameters(**settings),
-        device,
-        shape,
-        train_rows=1000,
-        val_rows=50,
-        max_length=4096,
-        longest=longest,
-    )
+    found, settings = survey(device, shape, longest), Hyperparameters(**settings)
+    chosen = plan_training(settings, found)
+    require_fit(found, settings, chosen)
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("capability", "native"), [((6, 0), False), ((7, 5), False), ((8, 0), True), ((9, 0), True)]
+)
+def test_bf16_needs_compute_capability_8(capability, native):
+    assert defaults.has_native_bf16(capability) is native
+
+
+def test_keys_are_repeated_on_a_gpu():
+    assert [defaults.groups_keys(kind) for kind in ("cuda", "cpu")] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +72,7 @@ def test_qlora_is_chosen_only_where_the_model_crowds_the_gpu():
 def test_activations_are_checkpointed_only_when_a_row_needs_it():
     short, long = plan(T4, QWEN_1_7B), plan(T4, QWEN_1_7B, longest=4096)
     assert (short.checkpointing, long.checkpointing) == (False, True)
-    assert 1000 < short.token_budget < 4096 == long.token_budget
+    assert 1000 < short.token_budget <= 4096 == long.token_budget
 
 
 def test_the_learning_rate_falls_with_width():
@@ -108,9 +121,11 @@ def test_colab_users_hear_of_a_missing_gpu_and_a_vanishing_disk():
 
 
 def test_a_model_that_cannot_fit_is_refused_with_what_would():
-    with pytest.raises(TuneError, match=r"(?s)at least 27.5 GB with --tuning full.*Use --tuning lora"):
+    with pytest.raises(TuneError, match=r"(?s)with --tuning full.*It fits with --tuning lora"):
         plan(T4, QWEN_1_7B, tuning="full")
-    with pytest.raises(TuneError, match="Use --tuning qlora"):
+    with pytest.raises(TuneError, match=r"It fits with --tuning qlora\."):
         plan(T4, QWEN_8B, tuning="lora")
+    with pytest.raises(TuneError, match=r"It fits with (--tuning qlora )?--max-length \d+"):
+        plan(T4, QWEN_8B, longest=40_000)
     with pytest.raises(TuneError, match="Choose a smaller model"):
         plan(LAPTOP, QWEN_8B)

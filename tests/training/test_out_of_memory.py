@@ -5,12 +5,15 @@ from transformers import TrainingArguments
 from tests.tiny import tiny_model
 from tests.training.test_packing import sequences
 from tune_magics.store.events import EventWriter, History
+from tune_magics.worker.methods.sft import Imitation
 from tune_magics.worker.training.batching import Packed
-from tune_magics.worker.training.token_budget import TokenBudget
-from tune_magics.worker.training.trainer import SftTrainer
+from tune_magics.worker.training.rows import TrainingRow
+from tune_magics.worker.training.team import Team
+from tune_magics.worker.training.token_budget import TokenBudget, recomputes_activations
+from tune_magics.worker.training.trainer import StepTrainer
 
 
-def one_step(folder, fits):
+def one_step(folder, fits, trial=False):
     """The weights after a step on a device where only passes that `fits` accepts have room."""
     model = tiny_model()
 
@@ -20,32 +23,35 @@ def one_step(folder, fits):
 
     model.model.norm.register_forward_pre_hook(allocate)
     batching = Packed(model)
-    trainer = SftTrainer(
+    trainer = StepTrainer(
         model=model,
         args=TrainingArguments(
             folder,
             max_steps=1,
             optim="sgd",
             learning_rate=1,
-            per_device_train_batch_size=16,
+            per_device_train_batch_size=1,
             use_cpu=True,
             save_strategy="no",
             remove_unused_columns=False,
             disable_tqdm=True,
         ),
-        train_dataset=[[sequence] for sequence in sequences()],
-        batching=batching,
+        objective=Imitation(model, batching, Team()),
+        rows=[TrainingRow([sequence], {}, 1) for sequence in sequences()],
+        val_rows=[],
+        batch_size=16,
+        team=Team(),
         budget=TokenBudget(1024, 34, model, EventWriter(folder / "events.jsonl")),
         lr_factor=lambda _: 1,
     )
     with batching.active():
-        trainer.train()
+        trainer.try_largest_step() if trial else trainer.train()
     return model.lm_head.weight
 
 
 def test_a_step_that_runs_out_of_memory_is_redone_with_the_same_result(tmp_path):
     roomy = one_step(tmp_path, lambda model, tokens: True)
-    cramped = one_step(tmp_path, lambda model, tokens: tokens <= 28 or model.is_gradient_checkpointing)
+    cramped = one_step(tmp_path, lambda model, tokens: tokens <= 28 or recomputes_activations(model))
     history = History(tmp_path / "events.jsonl")
     history.refresh()
     assert "passes of 34 tokens" in history.notices[-2] and "computed again" in history.notices[-1]
@@ -55,3 +61,9 @@ def test_a_step_that_runs_out_of_memory_is_redone_with_the_same_result(tmp_path)
 def test_it_gives_up_when_nothing_is_left_to_save(tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         one_step(tmp_path, lambda model, tokens: False)
+
+
+def test_the_largest_batch_is_tried_without_changing_the_model(tmp_path):
+    tried = one_step(tmp_path, lambda model, tokens: tokens <= 64, trial=True)
+    assert "passes of 64 tokens" in (tmp_path / "events.jsonl").read_text()
+    assert torch.equal(tried, tiny_model().lm_head.weight) and tried.grad is None

@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from tests.tiny import tiny_model
+from tune_magics.worker.loading import detect_device, load_weights
 from tune_magics.worker.rendering import TokenSequence
-from tune_magics.worker.training import tiled_loss, tree_attention
+from tune_magics.worker.training import fused, tiled_loss, tree_attention
 from tune_magics.worker.training.batching import Packed, Padded
 from tune_magics.worker.training.packability import why_not_packable
 from tune_magics.worker.training.prefix_tree import build_trees
+from tune_magics.worker.training.token_budget import checkpoint_activations
 
 ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
@@ -117,9 +119,38 @@ def test_packed_full_fine_tuning_equals_row_by_row(family):
 
 def test_dora_checkpointing_and_several_passes_change_nothing():
     bare = tiny_model()
-    bare.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_activations(bare)
     assert len(build_trees(sequences(), 40)) > 2
     assert_equals_row_by_row(with_adapter(bare, use_dora=True), Packed(bare), budget=40)
+
+
+def test_fused_layers_with_checkpointing_and_rounded_shapes_change_nothing():
+    bare = tiny_model("qwen2")
+    checkpoint_activations(bare)
+    batching = Packed(bare)
+    batching._bucket = 32
+    assert {len(tree.tokens) % 32 for tree in batching.passes(sequences(), 60)} == {0}
+    assert_equals_row_by_row(with_adapter(bare), batching, budget=60)
+    assert not any("forward" in vars(module) for module in bare.modules())
+
+
+def test_rounded_shapes_change_nothing_in_the_last_layer():
+    bare = tiny_model()
+    batching = Packed(bare)
+    batching._bucket = 32
+    assert_equals_row_by_row(with_adapter(bare), batching)
+
+
+def test_fused_layers_over_4_bit_weights_equal_peft(tiny_base):
+    bare = load_weights(tiny_base, detect_device(), "qlora", "fp32", False)
+    assert_equals_row_by_row(with_adapter(bare), Packed(bare))
+
+
+def test_the_trial_batch_catches_a_wrong_gradient(monkeypatch):
+    bare = tiny_model()
+    with_adapter(bare)
+    monkeypatch.setattr(fused._Norm, "backward", staticmethod(lambda _, upstream: (upstream, None, None)))
+    assert "trial batch" in why_not_packable(bare, sequences(), longest=64)
 
 
 def test_a_model_with_convolutions_is_padded_instead():

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tune_magics.specs.options.training import TrainOptions
+from tune_magics.api.run import Run
+from tune_magics.specs.options.training import Cluster, TrainOptions
 
-OF_THIS_CALL_ONLY = {"background", "fresh"}
+OF_THIS_CALL_ONLY = {"background", "fresh", *Cluster.model_fields}
+SOURCES = ("data", "val", "model", "teacher")
 
 
 def as_written(options: TrainOptions) -> dict[str, Any]:
@@ -17,9 +19,7 @@ def as_written(options: TrainOptions) -> dict[str, Any]:
         if name not in OF_THIS_CALL_ONLY
         and not (getattr(options, name) is None or _is_plain(getattr(options, name), field.default))
     }
-    return {
-        name: _source(value) if name in ("data", "val") else _storable(value) for name, value in given.items()
-    }
+    return {name: _source(value) if name in SOURCES else _storable(value) for name, value in given.items()}
 
 
 def _is_plain(value: Any, default: Any) -> bool:
@@ -27,6 +27,8 @@ def _is_plain(value: Any, default: Any) -> bool:
 
 
 def _source(value: Any) -> str | float | None:
+    if isinstance(value, Run):
+        return value.id
     if not isinstance(value, str | os.PathLike):
         return value if isinstance(value, float) else None
     text = os.fsdecode(value)
@@ -40,5 +42,6 @@ def _storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_storable(item) for item in value]
     if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
+        named = all(isinstance(key, str) for key in value)
+        return {key: _storable(item) for key, item in value.items()} if named else None
     return str(value) if isinstance(value, Path) else value if isinstance(value, str | int | float) else None

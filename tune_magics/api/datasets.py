@@ -36,7 +36,8 @@ def nothing_to_learn(data: CheckedData) -> TuneError:
     lack = "every answer is marked bad" if data.summary.kind == "feedback" else "its rows have no answers"
     return TuneError(
         f"{data.summary.source} has nothing to learn from: {lack}.",
-        "Add a column of good answers, or name it with --columns prompt=...,response=...",
+        "Add a column of good answers, or name it with --columns prompt=...,response=... "
+        "%tune synth has a model write them.",
     )
 
 

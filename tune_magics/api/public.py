@@ -1,9 +1,11 @@
 """Everything public, in one place. Importing a verb's module is what registers the verb."""
 
+from tune_magics.api.catalogue import models
 from tune_magics.api.chatting import Chat, chat
 from tune_magics.api.checking import DataReport, check
 from tune_magics.api.configuring import config
 from tune_magics.api.diagnosing import doctor
+from tune_magics.api.estimating import Estimate, estimate
 from tune_magics.api.evaluating import evaluate
 from tune_magics.api.evaluation import Evaluation
 from tune_magics.api.exporting import Export, export
@@ -19,6 +21,7 @@ __all__ = [
     "VERBS",
     "Chat",
     "DataReport",
+    "Estimate",
     "Evaluation",
     "Export",
     "Run",
@@ -27,8 +30,10 @@ __all__ = [
     "check",
     "config",
     "doctor",
+    "estimate",
     "evaluate",
     "export",
+    "models",
     "publish",
     "recipe",
     "runs",
@@ -39,6 +44,21 @@ __all__ = [
 
 VERBS = {
     REGISTERED[function].name: REGISTERED[function]
-    for function in (check, config, train, evaluate, export, chat, serve, publish, recipe, runs, stop, doctor)
+    for function in (
+        check,
+        models,
+        estimate,
+        config,
+        train,
+        evaluate,
+        export,
+        chat,
+        serve,
+        publish,
+        recipe,
+        runs,
+        stop,
+        doctor,
+    )
 }
 """By name, in the order in which people meet them."""

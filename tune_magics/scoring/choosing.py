@@ -97,7 +97,7 @@ def schema_metric(schema: dict[str, Any]) -> Metric:
 def own_metrics(given: object, trial: Case, taken: Iterable[str]) -> dict[str, Metric]:
     """The user's functions, each tried once now, so that a mistake costs no generation."""
     if isinstance(given, str):
-        given = [_function_in_file(reference.strip()) for reference in given.split(",")]
+        given = [function_in_file(reference.strip()) for reference in given.split(",")]
     if not isinstance(given, dict):
         functions = given if isinstance(given, list | tuple) else [given]
         given = {
@@ -110,12 +110,12 @@ def own_metrics(given: object, trial: Case, taken: Iterable[str]) -> dict[str, M
                 f"The scorer {name!r} is not a function, or has a name that is not free.",
                 "Give def my_score(answer, expected) -> float, or a dict of such functions by name.",
             )
-        own[name] = mean_of(_calling(name, function))
+        own[name] = mean_of(calling(name, function))
         own[name].parts(trial, Answer(text=trial.expected or ""))
     return own
 
 
-def _calling(name: str, function: Callable[..., Any]) -> metrics.RowScore:
+def calling(name: str, function: Callable[..., Any], role: str = "scorer") -> metrics.RowScore:
     wants_prompt = inspect.isfunction(function) and "prompt" in inspect.signature(function).parameters
 
     def score(case: Case, answer: Answer) -> float | None:
@@ -130,16 +130,16 @@ def _calling(name: str, function: Callable[..., Any]) -> metrics.RowScore:
                 raise TypeError(f"it returned a {type(value).__name__}")
             return None if value is None else float(value)
         except Exception as error:
-            raise TuneError(f"The scorer {name} failed on line {case.line}: {error!r}", advice) from error
+            raise TuneError(f"The {role} {name} failed on line {case.line}: {error!r}", advice) from error
 
     return score
 
 
-def _function_in_file(reference: str) -> Any:
+def function_in_file(reference: str) -> Any:
     path, _, name = reference.rpartition(":")
     try:
         return runpy.run_path(path or f"{name}.py")[name]
     except (OSError, KeyError):
         raise TuneError(
-            f"There is no scorer {reference!r}.", "Give a function, or FILE.py:FUNCTION."
+            f"There is no function {reference!r}.", "Give a function, or FILE.py:FUNCTION."
         ) from None

@@ -8,7 +8,7 @@ from pydantic import Field
 from tune_magics.specs.base import Spec
 from tune_magics.specs.export import Classification, Quant
 from tune_magics.specs.model import ModelRef
-from tune_magics.specs.options.training import Hyperparameters
+from tune_magics.specs.options.training import Cluster, Hyperparameters, Method
 
 FORMAT_VERSION = 1
 
@@ -34,6 +34,18 @@ class Parent(Spec, frozen=True):
     step: int
 
 
+class SurveyJob(ModelJob, frozen=True):
+    kind: Literal["survey"] = "survey"
+    max_length: int | None
+    method: Method
+    strict: bool
+
+
+class Teacher(Spec, frozen=True):
+    model: ModelRef
+    run: Parent | None = None
+
+
 class TrainJob(ModelJob, frozen=True):
     kind: Literal["train"] = "train"
     max_length: int | None
@@ -46,6 +58,14 @@ class TrainJob(ModelJob, frozen=True):
     notices: tuple[str, ...]
     """What the check of the data found."""
     parent: Parent | None = None
+    teacher: Teacher | None = None
+    rewards: dict[str, float] = {}
+    """Each reward's weight, by its name."""
+    devices: int = 1
+    cluster: Cluster = Cluster()
+    probes: tuple[str, ...] | None = None
+    mirror: Path | None = None
+    report_to: tuple[str, ...] = ()
     license: str | None = None
     classification: Classification | None = None
     asked: dict[str, Any] = {}
@@ -75,4 +95,4 @@ class ExportJob(StoredJob, frozen=True):
     converter: Path | None
 
 
-Job = Annotated[TokensJob | TrainJob | AnswersJob | ExportJob, Field(discriminator="kind")]
+Job = Annotated[TokensJob | SurveyJob | TrainJob | AnswersJob | ExportJob, Field(discriminator="kind")]

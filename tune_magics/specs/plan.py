@@ -11,6 +11,8 @@ class Device(Spec, frozen=True):
     name: str
     memory_bytes: int
     native_bf16: bool
+    flops: dict[Precision, float] = {}
+    """Arithmetic a second in a large matrix product. Only an estimate needs it."""
 
 
 class ModelShape(Spec, frozen=True):
@@ -21,6 +23,38 @@ class ModelShape(Spec, frozen=True):
     intermediate: int
     vocabulary: int
     context: int
+    attention_width: int
+    """Heads times their size."""
+    key_width: int
+    """The same for the keys, which may have fewer heads."""
+    linears: dict[str, tuple[int, int, int]]
+    """The layers that can take an adapter, by name: inputs, outputs, and how many there are."""
+    packable: bool
+
+
+class RowSizes(Spec, frozen=True):
+    """A dataset in one model's tokens. The means are over rows."""
+
+    train_rows: int
+    val_rows: int
+    max_length: int
+    longest: int
+    tokens: float
+    targets: float
+    """Tokens that get loss."""
+    longest_answer: int
+    shared: float
+    """Tokens that a row has in common with the others in its step."""
+    attended: float
+    """Pairs of a token and an earlier one."""
+
+
+class Survey(Spec, frozen=True):
+    """All that an estimate needs, found without the model's weights."""
+
+    device: Device
+    shape: ModelShape
+    rows: RowSizes
 
 
 class TrainPlan(Spec, frozen=True):
@@ -38,3 +72,4 @@ class TrainPlan(Spec, frozen=True):
     checkpointing: bool
     train_rows: int
     val_rows: int
+    devices: int = 1

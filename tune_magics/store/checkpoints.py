@@ -1,32 +1,36 @@
 """Checkpoints count only once sealed with their checksums, so a cut-off or damaged one is never resumed."""
 
-import hashlib
-import json
 from pathlib import Path
 
 from tune_magics.specs.base import Reporter
-from tune_magics.store.files import remove, replacing
+from tune_magics.store import seals
+from tune_magics.store.files import remove
+from tune_magics.store.runs import RunFolder
 
-SEAL = "checksums.json"
 KEPT = 2
+
+
+def best_weights(run: RunFolder) -> Path:
+    """Those with the lowest validation loss so far."""
+    return run.path / "best"
+
+
+def starting_weights(run: RunFolder) -> Path:
+    """A copy of the adapter that the run goes on from, so that nothing done to its parent reaches it."""
+    return run.path / "start"
 
 
 def seal(checkpoint: Path) -> None:
     """Mark a checkpoint complete, and only then drop the oldest."""
-    checksums = json.dumps(_checksums(checkpoint))
-    with replacing(checkpoint / SEAL) as scratch:
-        scratch.write_text(checksums)
-    for old in _newest_first(checkpoint.parent)[KEPT:]:
+    seals.seal(checkpoint)
+    for old in newest_first(checkpoint.parent)[KEPT:]:
         remove(old)
 
 
 def newest_intact(folder: Path, reporter: Reporter) -> Path | None:
-    for checkpoint in _newest_first(folder):
-        try:
-            if json.loads((checkpoint / SEAL).read_bytes()) == _checksums(checkpoint):
-                return checkpoint
-        except (OSError, ValueError):
-            pass
+    for checkpoint in newest_first(folder):
+        if seals.is_intact(checkpoint):
+            return checkpoint
         reporter.notice(
             f"The checkpoint of step {step_of(checkpoint)} was incomplete or damaged, so it was passed over."
         )
@@ -38,14 +42,5 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
     return sorted(folder.glob("checkpoint-*"), key=step_of, reverse=True)
-
-
-def _checksums(checkpoint: Path) -> dict[str, str]:
-    checksums = {}
-    for path in checkpoint.iterdir():
-        if path.is_file() and path.name != SEAL:
-            with path.open("rb") as file:
-                checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return checksums

@@ -24,6 +24,9 @@ from tune_magics.specs.events import (
 from tune_magics.specs.plan import TrainPlan
 
 PHASE_INTERVAL_SECONDS = 0.25
+CUT_OFF = (
+    "The end of the event log is missing, so the curve may stop short. The run had finished, and is whole."
+)
 
 
 class EventWriter:
@@ -81,7 +84,15 @@ class History:
             return
         complete = new[: new.rfind(b"\n") + 1]
         self._offset += len(complete)
-        for line in complete.splitlines():
+        self._apply_lines(complete)
+
+    def close_from(self, closing_file: Path) -> None:
+        if self.ended is None:
+            self._apply_lines(closing_file.read_bytes())
+            self._apply(Notice(message=CUT_OFF))
+
+    def _apply_lines(self, lines: bytes) -> None:
+        for line in lines.splitlines():
             try:
                 event = _event_type().validate_json(line)
             except ValidationError:

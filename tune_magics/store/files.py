@@ -25,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove_partial_writes(folder: Path) -> None:
     """Clear what a killed process left. Only the folder's one writer may call this."""
-    for path in folder.glob(".*.partial"):
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.previous")]:
         remove(path)
 
 

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from tune_magics.errors import TuneError, disk_full_error
-from tune_magics.specs.events import Status
+from tune_magics.specs.events import Planned, Saved, Status
 from tune_magics.specs.jobs import FORMAT_VERSION, Job
 from tune_magics.store.events import History
 from tune_magics.store.files import replacing
@@ -25,6 +25,7 @@ class JobFolder:
         self.lock_file = path / "worker.lock"
         self.stop_file = path / "stop"
         self.result_file = path / "result.json"
+        self.closing_file = path / "closing.jsonl"
         self._used_file = path / "last_used"
         self._history = History(self.events_file)
 
@@ -50,7 +51,21 @@ class JobFolder:
     @property
     def history(self) -> History:
         self._history.refresh()
+        if self._history.ended is None and self.closing_file.exists():
+            self._history.refresh()  # The worker may have ended just now.
+            self._history.close_from(self.closing_file)
         return self._history
+
+    def keep_closing_events(self) -> None:
+        """A second copy of the events that say that the work is done, in case the log loses its end."""
+        history = self.history
+        events = [
+            history.plan and Planned(plan=history.plan),
+            history.saved_step is not None and Saved(step=history.saved_step),
+            history.ended,
+        ]
+        with replacing(self.closing_file) as scratch:
+            scratch.write_text("".join(event.model_dump_json() + "\n" for event in events if event), "utf-8")
 
     @property
     def status(self) -> Status:

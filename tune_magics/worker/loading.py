@@ -6,7 +6,6 @@ import platform
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -14,7 +13,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tune_magics.errors import TuneError
-from tune_magics.planning.defaults import choose_precision
+from tune_magics.planning.defaults import choose_precision, has_native_bf16
+from tune_magics.planning.machine import peak_resident_bytes, usable_memory
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import ModelJob
 from tune_magics.specs.options.training import Precision, Tuning
@@ -31,8 +31,7 @@ def detect_device() -> Device:
             kind="cuda",
             name=torch.cuda.get_device_name(),
             memory_bytes=torch.cuda.mem_get_info()[0],
-            # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
-            native_bf16=torch.cuda.get_device_capability()[0] >= 8,
+            native_bf16=has_native_bf16(torch.cuda.get_device_capability()),
         )
     if torch.backends.mps.is_available():
         memory = torch.mps.recommended_max_memory()
@@ -42,9 +41,17 @@ def detect_device() -> Device:
     return Device(
         kind="cpu",
         name="CPU",
-        memory_bytes=psutil.virtual_memory().available,
+        memory_bytes=usable_memory(),
         native_bf16="avx512_bf16" in flags or "amx_bf16" in flags,  # Without these, bf16 is far slower.
     )
+
+
+def peak_memory(device: Device) -> int:
+    if device.kind == "cuda":
+        return torch.cuda.max_memory_reserved()
+    if device.kind == "mps":
+        return torch.mps.driver_allocated_memory()
+    return peak_resident_bytes()
 
 
 def has_bitsandbytes() -> bool:
@@ -75,6 +82,11 @@ def load_config(folder: Path, job: ModelJob) -> Any:
     return AutoConfig.from_pretrained(folder, trust_remote_code=job.trust_remote_code)
 
 
+def unpackable_layers(config: Any) -> list[str]:
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return sorted(set(layers) - {"attention", "full_attention", "sliding_attention"})
+
+
 def context_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 4096
 
@@ -84,6 +96,12 @@ def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     text = config.get_text_config()
     intermediate = getattr(text, "intermediate_size", None)
+    heads = getattr(text, "num_attention_heads", None) or 1
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    linears: dict[str, tuple[int, int, int]] = {}
+    for path, layer in adaptable_layers(skeleton).items():
+        name = path.rsplit(".", 1)[-1]
+        linears[name] = (layer.weight.shape[1], layer.weight.shape[0], linears.get(name, (0, 0, 0))[2] + 1)
     return ModelShape(
         model_type=config.model_type,
         parameters=skeleton.num_parameters(),
@@ -92,7 +110,20 @@ def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
         intermediate=intermediate if isinstance(intermediate, int) else 4 * text.hidden_size,
         vocabulary=text.vocab_size,
         context=context_of(config),
+        attention_width=heads * head_size,
+        key_width=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
+        linears=linears,
+        packable=not unpackable_layers(text) and getattr(skeleton, "_supports_attention_backend", False),
     )
+
+
+def adaptable_layers(model: Any) -> dict[str, Any]:
+    head = model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
+    }
 
 
 def load_tokenizer(folder: Path, job: ModelJob) -> Any:
@@ -122,7 +153,7 @@ def load_weights(
         folder,
         # Weights that learn stay in fp32: small updates vanish in 16 bits, and the fp16 scaler refuses them.
         dtype=torch.float32 if tuning == "full" else DTYPES[precision],
-        device_map={"": 0 if device.kind == "cuda" else device.kind},
+        device_map={"": torch.cuda.current_device() if device.kind == "cuda" else device.kind},
         trust_remote_code=trust_remote_code,
         **options,
     )

@@ -9,9 +9,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from tune_magics.specs.events import Ended, Started
+from tune_magics.specs.jobs import TrainJob
+from tune_magics.store import checkpoints, handover, mirror
 from tune_magics.store.evaluations import AnswersFolder
 from tune_magics.store.events import EventWriter
-from tune_magics.store.files import remove_partial_writes
+from tune_magics.store.files import remove, remove_partial_writes
 from tune_magics.store.job_folder import JobFolder
 from tune_magics.store.runs import ExportFolder, RunFolder, TokensFolder
 from tune_magics.worker.failures import explain
@@ -21,7 +23,12 @@ from tune_magics.worker.stopping import StopRequest
 def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
     # Each job imports its own libraries, after the panel has something to say about the wait.
     events.phase("Starting")
-    match folder.read_job().kind:
+    job = folder.read_job()
+    match job.kind:
+        case "train" if isinstance(job, TrainJob) and job.devices * job.cluster.nnodes > 1:
+            from tune_magics.worker.ranks import supervise
+
+            return supervise(RunFolder(folder.path), stop)
         case "train":
             from tune_magics.worker.training.job import train
 
@@ -30,6 +37,10 @@ def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
             from tune_magics.worker.token_check import check_tokens
 
             check_tokens(TokensFolder(folder.path), events)
+        case "survey":
+            from tune_magics.worker.survey import take_survey
+
+            take_survey(RunFolder(folder.path), events)
         case "answers":
             from tune_magics.worker.answering.job import answer_rows
 
@@ -41,10 +52,24 @@ def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
     return Ended(status="succeeded")
 
 
+def close_run(run: RunFolder, events: EventWriter) -> None:
+    if not run.has_weights:
+        return
+    if run.status == "succeeded":
+        run.keep_closing_events()
+        remove(run.checkpoints)
+        remove(checkpoints.starting_weights(run))
+        if run.job.settings.keeps_best:
+            remove(checkpoints.best_weights(run))
+    mirror.try_push(run, events)
+
+
 def main() -> None:
     folder = JobFolder(Path(sys.argv[1]))
     with FileLock(folder.lock_file, timeout=30):
         events = EventWriter(folder.events_file)
+        folder.closing_file.unlink(missing_ok=True)
+        handover.receive()
         events.write(Started(pid=os.getpid(), time=time.time()))
         remove_partial_writes(folder.path)
         try:
@@ -54,6 +79,8 @@ def main() -> None:
             ended = Ended(status="failed", message=failure.message, fix=failure.fix)
             traceback.print_exc()
         events.write(ended)
+        if (run := RunFolder(folder.path)).train_file.exists() and ended.status != "failed":
+            close_run(run, events)
         sys.stdout.flush()
         # Exit while holding the lock: whoever waits for it then also finds the GPU's memory free.
         os._exit(int(ended.status == "failed"))

@@ -48,6 +48,11 @@ class TokenSequence:
     def target_count(self) -> int:
         return self.trained.count(1)
 
+    def halves(self) -> tuple[list[int], list[int]]:
+        """The last answer's prompt, and that answer."""
+        start = self.trained.rindex(0, 0, self.trained.rindex(1)) + 1
+        return list(self.ids[:start]), list(self.ids[start:])
+
 
 Row = list[TokenSequence]
 
@@ -100,6 +105,9 @@ class Renderer:
         return self._encode(
             self._apply(as_text(self.special_pattern, messages), None, True, **template_options)
         )
+
+    def answer_text(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
 
     def _chat_turns(self, messages: list[Message], tools: Any) -> list[Turn]:
         turns = []

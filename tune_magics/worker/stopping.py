@@ -14,21 +14,31 @@ from tune_magics.store.files import remove_partial_writes
 from tune_magics.store.job_folder import JobFolder
 
 
-class StopRequest:
+class Stop:
+    """Only says whether a stop was asked for."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+
+    @property
+    def requested(self) -> bool:
+        return self._folder.stop_file.exists()
+
+    def defer(self) -> None:
+        """From here on, the job saves before it stops."""
+
+
+class StopRequest(Stop):
     """Ends the process at once, until the job has work worth saving and calls `defer`."""
 
     def __init__(self, folder: JobFolder, events: EventWriter) -> None:
-        self._folder = folder
+        super().__init__(folder)
         self._events = events
         self._deferred = False
         self._lock = threading.Lock()
         signal.signal(signal.SIGTERM, lambda *_: folder.stop_file.touch())
         # A thread, because a download or a quantization does not return to Python for minutes.
         threading.Thread(target=self._watch, daemon=True).start()
-
-    @property
-    def requested(self) -> bool:
-        return self._folder.stop_file.exists()
 
     def defer(self) -> None:
         with self._lock:

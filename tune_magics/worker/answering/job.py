@@ -119,7 +119,7 @@ def _predictor(
 
             yield SequencePredictor(stack.enter_context(open_session(job.gguf, longest + 1)))
             return
-        model = _load(job, reporter)
+        model = _load(job, reporter).requires_grad_(False)
         sample = [TokenSequence.of(q.prompt, q.expected or q.prompt) for q in questions[:2]]
         if not sample or why_not_packable(model, sample, longest):
             yield SequencePredictor(TransformersSequence(model))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tune_magics.worker.answering.nodes import LogProbabilities, Node
-from tune_magics.worker.training.tiled_loss import head_settings
+from tune_magics.worker.training.tiled_loss import head_logits
 from tune_magics.worker.training.tree_attention import BLOCK_NODES, Blocks
 
 PASS_NODES = 1024
@@ -73,12 +73,8 @@ class TreePredictor:
 
     @torch.no_grad()
     def _distributions(self, nodes: Sequence[Node]) -> LogProbabilities:
-        scale, softcap = head_settings(self._model)
         states = torch.stack([self._states[node] for node in nodes])
-        logits = self._model.get_output_embeddings()(states).float() * scale
-        if softcap:
-            logits = torch.tanh(logits / softcap) * softcap
-        return logits.log_softmax(-1).cpu().numpy()
+        return head_logits(self._model, states).log_softmax(-1).cpu().numpy()
 
 
 class _CachedLayout:

@@ -1,1 +1,1 @@
-"""Supervised fine-tuning on prefix trees, inside the Trainer of transformers."""
+"""The path that every training method shares, inside the Trainer of transformers."""

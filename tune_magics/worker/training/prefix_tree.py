@@ -23,6 +23,16 @@ class Tree:
     """Where each sequence's own tokens begin."""
     targets: Counter[tuple[int, int]] = field(default_factory=Counter)
     """How many sequences ask a node to predict a token, by (node, token)."""
+    members: list[tuple[TokenSequence, list[int]]] = field(default_factory=list)
+    """Each sequence, with the nodes that predict its targets."""
+
+    def round_up(self, multiple: int) -> None:
+        """Add a branch that nothing sees, so that steps repeat a few shapes, whose kernels are then cached."""
+        if spare := -len(self.tokens) % multiple:
+            self.branch_starts.append(len(self.tokens))
+            self.tokens += self.tokens[:1] * spare
+            self.positions += [0] * spare
+            self.subtree_ends += [len(self.tokens)] * spare
 
 
 def build_trees(sequences: Iterable[TokenSequence], budget: int) -> list[Tree]:
@@ -47,11 +57,9 @@ def build_trees(sequences: Iterable[TokenSequence], budget: int) -> list[Tree]:
             for ancestor in path[:shared]:
                 tree.subtree_ends[ancestor] = end
             path, previous = [*path[:shared], *range(start, end)], inputs
-        tree.targets.update(
-            (path[index - 1], sequence.ids[index])
-            for index in range(1, len(inputs) + 1)
-            if sequence.trained[index]
-        )
+        trained = [index for index in range(1, len(inputs) + 1) if sequence.trained[index]]
+        tree.targets.update((path[index - 1], sequence.ids[index]) for index in trained)
+        tree.members.append((sequence, [path[index - 1] for index in trained]))
     return trees
 
 

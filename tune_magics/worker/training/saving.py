@@ -14,6 +14,7 @@ from tune_magics.store.files import remove, replacing
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.export.merged import restore_legacy_setting
 from tune_magics.worker.export.reference import Case, record_reference
+from tune_magics.worker.training.adapters import save_weights
 from tune_magics.worker.training.provenance import provenance_of
 from tune_magics.worker.training.rows import TrainingRows
 from tune_magics.worker.typed_tokens import TOKEN_BREAK
@@ -41,11 +42,9 @@ def save_result(
         adapter.base_model_name_or_path = run.job.model.name  # Not this machine's cache folder.
         adapter.revision = None if run.job.model.local else run.job.model.revision
     with replacing(run.weights) as scratch:
-        # The embeddings never change under an adapter; left to find that out, peft would ask the hub.
-        model.save_pretrained(scratch, **({} if plan.tuning == "full" else {"save_embedding_layers": False}))
+        save_weights(model, scratch)
         tokenizer.save_pretrained(scratch)
         restore_legacy_setting(base, scratch)
-        remove(scratch / "README.md")  # peft's is a blank form.
     _write(run.chat_format_file, rows.renderer.format)
     _write(run.provenance_file, provenance_of(run, base, plan, shape, step))
     events.write(Saved(step=step))
@@ -70,7 +69,7 @@ def _record(run: RunFolder, model: Any, rows: TrainingRows, events: EventWriter)
         record_reference(
             model.eval(),
             held_out or _cases(rows, held_out=False),
-            [list(row[-1].ids) for row in calibration],
+            [list(row.sequences[0 if "rejected" in row.example else -1].ids) for row in calibration],
             rows.renderer.stop_ids,
             bool(held_out),
             scratch,

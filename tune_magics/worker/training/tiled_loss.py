@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TILE_LOGITS = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+from tune_magics.planning.memory import TILE_LOGITS
 
 
 def head_settings(model: Any) -> tuple[float, float | None]:
@@ -19,8 +19,14 @@ def head_settings(model: Any) -> tuple[float, float | None]:
     return scale, getattr(config, "final_logit_softcapping", None)
 
 
+def head_logits(model: Any, hidden: Tensor) -> Tensor:
+    scale, softcap = head_settings(model)
+    logits = model.get_output_embeddings()(hidden).float() * scale
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+
 def tiled_loss(model: Any, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
-    """The sum of `counts` times the loss of `targets`, given the final hidden states that predict them."""
+    """The sum of `counts` times the loss of `targets`. Both have a row for each hidden state, of one or more tokens."""
     scale, softcap = head_settings(model)
     head = model.get_output_embeddings().weight
     return _TiledCrossEntropy.apply(hidden, head, targets, counts, scale, softcap, torch.is_grad_enabled())
@@ -47,7 +53,7 @@ class _TiledCrossEntropy(torch.autograd.Function):
         tile_rows = max(16, TILE_LOGITS[device] // len(head))
         for start in range(0, len(hidden), tile_rows):
             tile = slice(start, start + tile_rows)
-            states, wanted, weights = hidden[tile].to(dtype), targets[tile, None], counts[tile, None]
+            states, wanted, weights = hidden[tile].to(dtype), targets[tile], counts[tile]
             logits = (states @ weight.T).float()
             if scale != 1:
                 logits *= scale
@@ -57,7 +63,9 @@ class _TiledCrossEntropy(torch.autograd.Function):
             loss -= (log_probabilities.gather(1, wanted) * weights).sum()
             if not learning:
                 continue
-            grad = log_probabilities.exp_().scatter_add_(1, wanted, torch.full_like(weights, -1))
+            # The row's weight is applied afterwards, so that the gradient stays within the range of fp16.
+            shares, weights = weights, weights.sum(1, keepdim=True)
+            grad = log_probabilities.exp_().scatter_add_(1, wanted, -shares / weights.clamp(min=1e-30))
             if softcap:
                 grad *= 1 - logits.div_(softcap).square_()
             grad = grad.to(dtype)

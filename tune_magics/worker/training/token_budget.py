@@ -35,7 +35,7 @@ class TokenBudget:
             self._reporter.notice(
                 f"Memory ran out, so each step now goes in passes of {self.tokens:,} tokens."
             )
-        elif self._model.supports_gradient_checkpointing and not self._model.is_gradient_checkpointing:
+        elif self._model.supports_gradient_checkpointing and not recomputes_activations(self._model):
             checkpoint_activations(self._model)
             self._reporter.notice("Memory ran out, so activations are now computed again instead of kept.")
         else:
@@ -44,4 +44,11 @@ class TokenBudget:
 
 
 def checkpoint_activations(model: Any) -> None:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers renamed these in the course of version 5.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def recomputes_activations(model: Any) -> bool:
+    renamed = hasattr(type(model), "is_activation_checkpointing")
+    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing

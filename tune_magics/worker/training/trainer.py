@@ -1,45 +1,48 @@
 """transformers' Trainer, with one optimizer step made of as many forward passes as its rows need."""
 
+import math
+import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
-from tune_magics.worker.rendering import Row, TokenSequence
-from tune_magics.worker.training.batching import Batching
+from tune_magics.worker.training.adapters import save_weights
+from tune_magics.worker.training.objective import Objective, Pass
+from tune_magics.worker.training.rows import TrainingRow, sequences_of
+from tune_magics.worker.training.team import Team
 from tune_magics.worker.training.token_budget import TokenBudget
 
 
-@dataclass(frozen=True)
-class Pass:
-    content: Any
-    step_targets: int
-    """The targets of the whole step, so that every target weighs the same however the step is divided."""
+class StepTrainer(Trainer):
+    """A step's rows and random numbers follow from its number, so any number of processes resumes exactly."""
 
-
-def collate(rows: list[Row]) -> dict[str, "Rows"]:
-    return {"rows": Rows([sequence for row in rows for sequence in row])}
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Keeps the Trainer from looking for tensors inside."""
-
-    sequences: list[TokenSequence]
-
-
-class SftTrainer(Trainer):
     def __init__(
-        self, *, batching: Batching, budget: TokenBudget, lr_factor: Callable[[int], float], **options: Any
+        self,
+        *,
+        objective: Objective,
+        rows: Sequence[TrainingRow],
+        val_rows: Sequence[TrainingRow],
+        batch_size: int,
+        budget: TokenBudget,
+        lr_factor: Callable[[int], float],
+        team: Team,
+        args: Any,
+        **options: Any,
     ) -> None:
-        super().__init__(data_collator=collate, **options)
-        self._batching = batching
-        self._budget = budget
-        self._lr_factor = lr_factor
-        self._step_tokens = 0
+        ticks = range(args.max_steps * team.size)
+        super().__init__(
+            args=args, train_dataset=ticks, eval_dataset=val_rows, data_collator=_no_data, **options
+        )
+        self._objective, self._rows, self._batch_size = objective, rows, batch_size
+        self._budget, self._lr_factor, self._team = budget, lr_factor, team
+        self._learning = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._steps_per_epoch = math.ceil(len(rows) / batch_size)
+        self._step_logs: dict[str, float] = {}
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         # A plain function, because LambdaLR would put an object's attributes into each checkpoint.
@@ -48,40 +51,83 @@ class SftTrainer(Trainer):
         )
         return self.lr_scheduler
 
-    def training_step(self, model: Any, inputs: dict[str, Rows], num_items_in_batch: Any = None) -> Tensor:
-        sequences = inputs["rows"].sequences
-        self._step_tokens = sum(len(sequence.ids) for sequence in sequences)
-        one_pass = super().training_step
+    def training_step(self, *_: Any, **__: Any) -> Tensor:
+        epoch, place = divmod(self.state.global_step, self._steps_per_epoch)
+        order = _shuffled(len(self._rows), self.args.seed, epoch)
+        rows = [
+            self._rows[index] for index in order[place * self._batch_size : (place + 1) * self._batch_size]
+        ]
+        [loss] = self._team.total(self._budget.fit(lambda: self._gradients(rows)))
+        self._team.add_up_gradients(self._learning)
+        tokens = sum(len(sequence.ids) for sequence in sequences_of(rows))
+        self._step_logs = {"tokens": tokens} | _prefixed("measure/", self._objective.measures)
+        return torch.tensor(loss, device=self.args.device)
 
-        def step() -> Tensor:
-            model.zero_grad()  # An attempt that ran out of memory leaves some behind.
-            return torch.stack([one_pass(model, {"pass": part}) for part in self._passes(sequences)]).sum()
+    def try_largest_step(self) -> None:
+        """Run out of memory now, if ever, and not an hour in."""
+        by_length = sorted(self._rows, key=lambda row: max(len(sequence.ids) for sequence in row.sequences))
+        self._budget.fit(lambda: self._gradients(by_length[-self._batch_size :], most_passes=2))
+        self.model.zero_grad()
 
-        return self._budget.fit(step)
-
-    def compute_loss(self, model: Any, inputs: dict[str, Pass], **_: Any) -> Tensor:
+    def _gradients(self, rows: Sequence[TrainingRow], most_passes: int | None = None) -> float:
+        if not self.model.training:
+            self.model.train()
+        for weight in self._learning:
+            weight.grad = None  # An attempt that ran out of memory leaves some behind.
+        torch.manual_seed(
+            random.Random(f"{self.args.seed} {self.state.global_step} {self._team.rank}").getrandbits(63)
+        )
         with self.accelerator.autocast():
-            return self._batching.summed_loss(model, inputs["pass"].content) / inputs["pass"].step_targets
+            passes = self._objective.passes(rows, self._budget.tokens)[:most_passes]
+        return sum(map(self._backward, passes or [self._no_loss]))
+
+    def _backward(self, one_pass: Pass) -> float:
+        with self.accelerator.autocast():
+            loss = one_pass()
+        self.accelerator.backward(loss)
+        return loss.item()
+
+    def _no_loss(self) -> Tensor:
+        """The fp16 scaler insists on gradients, even in a step with nothing to learn."""
+        return torch.stack([weight.sum() for weight in self._learning]).sum() * 0
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        """The mean loss over all held-out targets. It never holds more than one pass's worth of memory."""
+        """It never holds more than one pass's worth of memory."""
         self.model.eval()
-        sequences = collate(self.eval_dataset)["rows"].sequences
-
-        def loss() -> float:
-            return sum(
-                self.compute_loss(self.model, {"pass": part}).item() for part in self._passes(sequences)
-            )
-
-        with torch.no_grad():
-            metrics = {"eval_loss": self._budget.fit(loss)}
+        with torch.no_grad(), self.accelerator.autocast():
+            own = self._budget.fit(lambda: self._objective.validate(self.eval_dataset, self._budget.tokens))
+        metrics = {"eval_loss": self._team.total(own)[0]} | _prefixed(
+            "eval_measure/", self._objective.measures
+        )
+        self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def log(self, logs: dict[str, float], *rest: Any, **options: Any) -> None:
-        super().log(logs | {"tokens": self._step_tokens}, *rest, **options)
+        self.state.epoch = self.state.global_step / self._steps_per_epoch
+        super().log(logs | (self._step_logs if "loss" in logs else {}), *rest, **options)
         self.state.log_history.clear()  # The event log has it, and each checkpoint would copy it again.
 
-    def _passes(self, sequences: Sequence[TokenSequence]) -> list[Pass]:
-        targets = sum(sequence.target_count for sequence in sequences)
-        return [Pass(content, targets) for content in self._batching.passes(sequences, self._budget.tokens)]
+    def save_model(self, output_dir: str, **_: Any) -> None:
+        if self._team.leads:
+            save_weights(self.model, Path(output_dir))
+
+    def load_weights(self, folder: Path) -> None:
+        self._load_from_checkpoint(str(folder))
+
+
+def measures_in(logs: dict[str, float]) -> dict[str, float]:
+    return {name.partition("measure/")[2]: value for name, value in logs.items() if "measure/" in name}
+
+
+def _prefixed(prefix: str, measures: dict[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in measures.items()}
+
+
+def _no_data(_: list[int]) -> dict[str, Any]:
+    return {}
+
+
+@lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed} {epoch}").sample(range(count), count)

@@ -16,6 +16,7 @@ from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from tune_magics.planning.defaults import groups_keys
 from tune_magics.worker.training.prefix_tree import Tree
 
 IMPLEMENTATION = "tune_magics_tree"
@@ -94,11 +95,14 @@ def tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     blocks = tree_layout.blocks(sliding_window)
-    # K and V are repeated by hand, because grouped attention sends a T4 to its slowest kernel.
-    groups = query.shape[1] // key.shape[1]
+    grouped = groups_keys(query.device.type) and not softcap
     keys, values = (
-        states.index_select(2, blocks.keys).repeat_interleave(groups, 1).split(blocks.key_counts, 2)
-        for states in tree_layout.with_earlier(module, key, value)
+        (seen if grouped else seen.repeat_interleave(query.shape[1] // key.shape[1], 1)).split(
+            blocks.key_counts, 2
+        )
+        for seen in (
+            states.index_select(2, blocks.keys) for states in tree_layout.with_earlier(module, key, value)
+        )
     )
     outputs = []
     for q, k, v, mask in zip(query.split(blocks.query_counts, 2), keys, values, blocks.masks, strict=True):
@@ -106,7 +110,14 @@ def tree_attention(
             output = _softcapped_attention(q, k, v, mask, scaling or q.shape[-1] ** -0.5, softcap, dropout)
         else:
             output = scaled_dot_product_attention(
-                q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, dropout_p=dropout
+                q,
+                k,
+                v,
+                attn_mask=mask,
+                is_causal=mask is None,
+                scale=scaling,
+                dropout_p=dropout,
+                enable_gqa=grouped,
             )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None
@@ -132,8 +143,14 @@ def _softcapped_attention(
 def attending_over_trees(model: Any) -> Iterator[None]:
     """The backward pass belongs inside too: with activation checkpointing it runs the layers again."""
     AttentionInterface.register(IMPLEMENTATION, tree_attention)
+    with attending_with(model, IMPLEMENTATION):
+        yield
+
+
+@contextmanager
+def attending_with(model: Any, implementation: str) -> Iterator[None]:
     usual = model.config._attn_implementation
-    model.set_attn_implementation(IMPLEMENTATION)
+    model.set_attn_implementation(implementation)
     try:
         yield
     finally:

@@ -1,0 +1,86 @@
+"""The model that a run starts from, which may be an earlier run, and the teacher that it learns from."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tune_magics.api.run import Run, trained_run
+from tune_magics.errors import TuneError
+from tune_magics.planning.defaults import DEFAULT_MODELS
+from tune_magics.planning.host import likely_device
+from tune_magics.planning.hub import resolve_model
+from tune_magics.specs.jobs import Parent, Teacher
+from tune_magics.specs.model import ModelRef
+from tune_magics.specs.options.training import Hyperparameters, PlanOptions
+from tune_magics.specs.validation import flag
+from tune_magics.store.runs import RunFolder, find_run, home
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    model: ModelRef
+    settings: Hyperparameters
+    parent: RunFolder | None = None
+    adapter: Path | None = None
+
+
+def starting_point(options: PlanOptions) -> StartingPoint:
+    settings = Hyperparameters(**{name: getattr(options, name) for name in Hyperparameters.model_fields})
+    found = _model_or_run(options.model or DEFAULT_MODELS[likely_device()], "--model")
+    if isinstance(found, ModelRef):
+        return StartingPoint(found, settings)
+    plan, earlier = found.history.plan, found.job.settings
+    assert plan is not None
+    if plan.tuning == "full":
+        return StartingPoint(resolve_model(str(found.weights)), settings, found)
+
+    # The same adapter goes on learning, so that one export holds both stages.
+    inherited: dict[str, Any] = {"tuning": plan.tuning, "rank": earlier.rank, "targets": earlier.targets}
+    inherited["alpha"] = earlier.alpha or 2 * earlier.rank
+    for name, value in inherited.items():
+        if name in options.model_fields_set and getattr(options, name) not in (value, None, "auto"):
+            raise TuneError(
+                f"Run {found.id} has {flag(name)} {','.join(value) if name == 'targets' else value}, and a run "
+                "that goes on from it trains the same adapter.",
+                f"Leave out {flag(name)}. Or run %tune export --quant none --merged, and give that folder as --model.",
+            )
+    return StartingPoint(found.job.model, settings.model_copy(update=inherited), found, found.weights)
+
+
+def find_teacher(options: PlanOptions) -> Teacher | None:
+    if options.method != "distill":
+        return None
+    if options.teacher is None:
+        raise TuneError(
+            "distill needs a teacher.", "Give --teacher a larger model of the same family, or a run."
+        )
+    found = _model_or_run(options.teacher, "--teacher")
+    return (
+        Teacher(model=found)
+        if isinstance(found, ModelRef)
+        else Teacher(model=found.job.model, run=as_parent(found))
+    )
+
+
+def as_parent(run: RunFolder) -> Parent:
+    return Parent(id=run.id, step=run.provenance.steps)
+
+
+def _model_or_run(given: Any, option: str) -> ModelRef | RunFolder:
+    if not isinstance(given, str | os.PathLike | Run):
+        raise TuneError(f"{option} is a {type(given).__name__}.", "Give a hub id, a model's folder or a run.")
+    if not isinstance(given, Run):
+        name = os.fspath(given)
+        if (Path(name).expanduser() / "config.json").exists():
+            return resolve_model(name)
+        try:
+            given = Run(find_run(name))
+        except TuneError:
+            if "@" in name and "/" not in name:
+                raise
+            return resolve_model(name)
+    run = trained_run(given, "go on from")
+    if run.path.parent.resolve() != home().resolve():
+        raise TuneError(f"Run {run.id} is not in {home()}, where this run will be.", "Copy its folder there.")
+    return run

@@ -1,0 +1,57 @@
+"""This machine's memory and GPUs, found without torch."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tune_magics.planning.host import likely_device
+from tune_magics.specs.plan import Device
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def usable_memory() -> int:
+    """What this process could grow to. A container, such as Binder's, may allow far less than the machine has."""
+    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    for limit in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(limit).read_text()))
+    return min(limits)
+
+
+def likely_hardware() -> Device:
+    """A GPU is taken to lack bf16, which errs on the side of more memory."""
+    kind = likely_device()
+    memory = {
+        "cuda": max(visible_gpus().values(), default=0),
+        "mps": round(0.7 * psutil.virtual_memory().total),
+    }
+    name = {"cuda": "GPU", "mps": "Apple GPU", "cpu": "CPU"}[kind]
+    return Device(kind=kind, name=name, memory_bytes=memory.get(kind) or usable_memory(), native_bf16=False)
+
+
+def peak_resident_bytes() -> int:
+    # Not ru_maxrss, which on Linux starts at the size of the process that started this one.
+    with suppress(OSError, StopIteration), Path("/proc/self/status").open() as lines:
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)
+
+
+def visible_gpus() -> dict[str, int]:
+    """Each GPU's memory in bytes, by the id that CUDA_VISIBLE_DEVICES takes."""
+    if likely_device() != "cuda" or not shutil.which("nvidia-smi"):
+        return {}
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    sizes = {str(n): int(line) * 2**20 if line.strip().isdecimal() else 0 for n, line in enumerate(lines)}
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return sizes
+    return {
+        name: sizes.get(name, min(sizes.values(), default=0)) for name in map(str.strip, chosen.split(","))
+    }

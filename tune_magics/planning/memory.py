@@ -1,0 +1,116 @@
+"""The memory that training takes, part by part. `estimate` reports it, and `train` plans by it."""
+
+from dataclasses import dataclass
+
+from tune_magics.planning.defaults import groups_keys, sampled_tokens
+from tune_magics.planning.methods import METHODS
+from tune_magics.specs.options.training import Hyperparameters
+from tune_magics.specs.plan import ModelShape, RowSizes, Survey, TrainPlan
+
+# The libraries themselves on a CPU; the context and its kernels on a GPU.
+RUNTIME_BYTES = {"cpu": 0.62e9, "cuda": 0.6e9, "mps": 0.3e9}
+TILE_LOGITS = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+NF4_BYTES = 0.52
+# Freed blocks that the allocator holds on to, because steps differ in size.
+SLACK = 1.35
+
+
+@dataclass(frozen=True)
+class Memory:
+    runtime: float
+    weights: float
+    adapter: float
+    optimizer: float
+    """Gradients, and Adam's two moments."""
+    activations: float
+
+    @property
+    def total(self) -> int:
+        return round(self.runtime + self.weights + self.adapter + self.optimizer + self.activations)
+
+
+def trainable_parameters(shape: ModelShape, settings: Hyperparameters, tuning: str) -> int:
+    if tuning == "full":
+        return shape.parameters
+    wanted = {target.rsplit(".", 1)[-1] for target in settings.targets}
+    return sum(
+        count * (settings.rank * (inputs + outputs) + outputs * (tuning == "dora"))
+        for name, (inputs, outputs, count) in shape.linears.items()
+        if wanted & {name, "all-linear"}
+    )
+
+
+def weight_bytes(parameters: int, embeddings: int, tuning: str, width: int) -> float:
+    if tuning == "qlora":  # It leaves the embeddings whole.
+        return NF4_BYTES * (parameters - embeddings) + width * embeddings
+    return parameters * (4 if tuning == "full" else width)
+
+
+def cache_bytes(shape: ModelShape, tokens: int, width: int = 2) -> int:
+    """The keys and values that generation keeps."""
+    return 2 * shape.layers * shape.key_width * width * tokens
+
+
+def step_tokens(rows: RowSizes, settings: Hyperparameters, packed: bool, devices: int = 1) -> float:
+    """The tokens that one device puts through the model in a step."""
+    share = max(min(settings.batch_size, rows.train_rows) / devices, 1)
+    if settings.method == "grpo":
+        answer = sampled_tokens(settings, rows.longest_answer)
+        return share * settings.generations * (rows.tokens - rows.targets + answer)
+    if packed:
+        return rows.shared + share * (rows.tokens - rows.shared)
+    return 1.15 * share * rows.tokens  # Rows of like length are padded together.
+
+
+def is_packed(shape: ModelShape, settings: Hyperparameters) -> bool:
+    return shape.packable and METHODS[settings.method].on_trees
+
+
+def training_memory(survey: Survey, settings: Hyperparameters, plan: TrainPlan) -> Memory:
+    shape, rows, kind = survey.shape, survey.rows, survey.device.kind
+    width = 4 if plan.precision == "fp32" else 2
+    embeddings = min(shape.parameters, 2 * shape.vocabulary * shape.hidden)
+    if shape.linears:
+        embeddings = min(
+            embeddings, shape.parameters - sum(i * o * count for i, o, count in shape.linears.values())
+        )
+    weights = weight_bytes(shape.parameters, embeddings, plan.tuning, width)
+    trainable = trainable_parameters(shape, settings, plan.tuning)
+    copies = 1 + METHODS[settings.method].has_reference
+
+    packed = is_packed(shape, settings)
+    # Some steps are larger than the mean, and so is a pass of the validation rows.
+    tokens = min(
+        plan.token_budget, max(1.2 * step_tokens(rows, settings, packed, plan.devices), rows.longest)
+    )
+    activations = tokens * token_bytes(survey, settings, plan) + 12 * TILE_LOGITS[kind]
+    if settings.method == "grpo":
+        sampled = settings.generations * (rows.longest + sampled_tokens(settings, rows.longest_answer))
+        activations = max(activations, cache_bytes(shape, sampled, width))
+    return Memory(
+        runtime=RUNTIME_BYTES[kind],
+        weights=weights * copies if plan.tuning == "full" else weights,
+        adapter=0 if plan.tuning == "full" else 4 * trainable * copies,
+        optimizer=12 * trainable,
+        activations=activations,
+    )
+
+
+def token_bytes(survey: Survey, settings: Hyperparameters, plan: TrainPlan) -> float:
+    """What a pass keeps of each token until its backward pass."""
+    shape = survey.shape
+    width = 4 if plan.precision == "fp32" else 2
+    packed = is_packed(shape, settings)
+    keys = shape.key_width if packed and groups_keys(survey.device.kind) else shape.attention_width
+    # A shared prompt's keys are gathered again for each block of rows that reads it.
+    gathered = 1 + 3 * survey.rows.shared / survey.rows.tokens if packed else 1
+    kept = 2 * shape.hidden + 3 * shape.attention_width + 2 * keys * gathered + 2 * shape.intermediate
+    fused = plan.tuning in ("lora", "qlora") and not settings.dropout
+    layer = SLACK * (
+        kept * width
+        if fused and shape.packable
+        else kept * width + 4 * (8 * shape.hidden + 3 * shape.intermediate)
+    )
+    whole_logits = METHODS[settings.method].whole_logits or (METHODS[settings.method].on_trees and not packed)
+    layers = 2 * layer + shape.layers * shape.hidden * width if plan.checkpointing else shape.layers * layer
+    return layers + 16 * shape.vocabulary * whole_logits

@@ -1,0 +1,52 @@
+"""What each training method needs, and what it costs beside SFT."""
+
+from dataclasses import dataclass
+
+from tune_magics.specs.data import ExampleKind
+from tune_magics.specs.options.training import Method
+
+PAIRS = "preference pairs: a prompt with a chosen and a rejected answer"
+
+
+@dataclass(frozen=True)
+class MethodFacts:
+    kinds: tuple[ExampleKind, ...]
+    needs: str
+    options: tuple[str, ...] = ()
+    """Those that not every method has."""
+    lr_share: float = 1.0
+    most_epochs: int = 5
+    beta: float = 0.1
+    on_trees: bool = False
+    """Our own loss on prefix trees. The others are TRL's, on padded rows and one device."""
+    whole_logits: bool = False
+    extra_forwards: int = 0
+    """Passes without a gradient for each one with it."""
+    has_reference: bool = False
+
+
+ANSWERED: tuple[ExampleKind, ...] = ("conversation", "text", "fill-in", "preference", "feedback", "prompt")
+
+METHODS: dict[Method, MethodFacts] = {
+    "sft": MethodFacts(ANSWERED, "answers to imitate", on_trees=True),
+    "distill": MethodFacts(ANSWERED, "answers or text", ("teacher", "top_k", "min_mass"), on_trees=True),
+    "dpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.1, 2, extra_forwards=1, has_reference=True),
+    "orpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.3, 3, whole_logits=True),
+    "simpo": MethodFacts(("preference",), PAIRS, ("beta", "margin"), 0.1, 2, beta=2.0, whole_logits=True),
+    "kto": MethodFacts(
+        ("feedback", "preference"),
+        f"answers marked good or bad, or {PAIRS}",
+        ("beta",),
+        0.1,
+        2,
+        extra_forwards=3,
+        has_reference=True,
+    ),
+    "grpo": MethodFacts(
+        ("prompt", "conversation"),
+        "prompts, or conversations whose last answer is the reference",
+        ("reward", "generations", "temperature", "max_tokens", "regex"),
+        0.2,
+        2,
+    ),
+}

@@ -1,0 +1,45 @@
+"""The job behind `estimate`: the model's shape, the rows' lengths, and this device's speed."""
+
+import time
+from typing import cast
+
+import torch
+
+from tune_magics.specs.base import Reporter
+from tune_magics.specs.jobs import SurveyJob
+from tune_magics.specs.options.training import Precision
+from tune_magics.specs.plan import Device, Survey
+from tune_magics.store.runs import RunFolder
+from tune_magics.worker import loading
+from tune_magics.worker.download import model_folder
+from tune_magics.worker.training.rows import prepare_rows
+
+TIMED_SECONDS = 1.0
+
+
+def take_survey(folder: RunFolder, reporter: Reporter) -> None:
+    job = cast(SurveyJob, folder.read_job())
+    base = model_folder(job.model, reporter, weights=False)
+    shape = loading.shape_of(loading.load_config(base, job), job.trust_remote_code)
+    rows = prepare_rows(folder, job, loading.load_tokenizer(base, job), shape, reporter)
+    reporter.phase("Timing this machine")
+    device = loading.detect_device()
+    flops: dict[Precision, float] = {"fp32": _product_rate(device, torch.float32)}
+    half = "bf16" if device.native_bf16 else "fp16" if device.kind != "cpu" else None
+    # Emulated bf16 is not timed: it is so slow that even the trial would take long.
+    flops["bf16"] = flops["fp16"] = (
+        _product_rate(device, loading.DTYPES[half]) if half else flops["fp32"] / 20
+    )
+    survey = Survey(device=device.model_copy(update={"flops": flops}), shape=shape, rows=rows.sizes())
+    folder.result_file.write_text(survey.model_dump_json(), encoding="utf-8")
+
+
+def _product_rate(device: Device, dtype: torch.dtype) -> float:
+    size = 768 if device.kind == "cpu" else 2048
+    rows, *weights = (torch.randn(size, size, dtype=dtype, device=device.kind) for _ in range(9))
+    (rows @ rows)[0, 0].item()
+    started, products = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < TIMED_SECONDS:
+        [rows @ weight.T for weight in weights][-1][0, 0].item()  # Reading a number waits for a GPU.
+        products += len(weights)
+    return 2 * size**3 * products / seconds
