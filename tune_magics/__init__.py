@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         runs,
         serve,
         stop,
+        synth,
         train,
     )
 else:
@@ -64,6 +65,7 @@ __all__ = [
     "runs",
     "serve",
     "stop",
+    "synth",
     "train",
 ]
 

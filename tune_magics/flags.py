@@ -14,7 +14,7 @@ from tune_magics.specs.options.common import Options
 from tune_magics.specs.validation import choices, did_you_mean, flag, positional_names, validate
 
 HELP_WORDS = ("-h", "--help")
-REPEATABLE = ("columns", "gate", "metrics", "probes", "quant", "reward", "targets")
+REPEATABLE = ("columns", "gate", "metrics", "quant", "reward", "targets")
 _NO_VALUE = object()
 
 
@@ -66,7 +66,7 @@ def parse(program: str, words: Sequence[str]) -> Command:
             mistakes.append(f"{flag(name)} needs a value.")
         elif len(given) == 1 or name in REPEATABLE:
             values[name] = ",".join(given)
-        elif (verb.name, name) == ("runs", "run"):
+        elif name == "probes" or (verb.name, name) == ("runs", "run"):
             values[name] = given
         else:
             mistakes.append(f"{flag(name)} is given {len(given)} times.")

@@ -222,3 +222,25 @@ def test_an_evaluation_shows_its_matrix_and_filters_its_rows(lab, colour_run):
     expect(cell.get_by_role("rowheader").first).to_contain_text("<b>tan</b>")
     cell.get_by_label("Rows to show").select_option("Still wrong")
     expect(cell.locator(".tune-turns")).to_contain_text(MARKUP)
+
+
+def test_the_form_forecasts_an_upload_and_its_cell_and_its_button_give_one_run(lab, tiny_base, tmp_path):
+    notebook = lab.open("form.ipynb", [f"%load_ext tune_magics\n%tune config --model {tiny_base}", ""])
+    form = notebook.run(0).locator('[data-tune-panel="config"]').first
+    expect(form.get_by_role("button", name="Start training")).to_be_disabled()
+
+    form.locator("input[type=file]").set_input_files(write_jsonl(tmp_path / "my upload.jsonl", colour_rows()))
+    expect(form.get_by_role("meter")).to_be_visible()
+    form.get_by_label("Rank", exact=True).fill("0")
+    expect(form.get_by_role("status")).to_contain_text("--rank")
+    form.get_by_label("Rank", exact=True).fill("2")
+    form.get_by_label("Steps", exact=True).fill("3")
+    expect(form.get_by_role("status")).to_contain_text(re.compile(r"Trainable parameters\s*4,096"))
+    cell = f"run = %tune train my_upload.jsonl --model {tiny_base} --rank 2 --max-steps 3"
+    expect(form.get_by_label("The train cell")).to_have_text(cell)
+
+    form.get_by_role("button", name="Start training").click()
+    expect(notebook.cell(0).locator('[data-tune-panel="train"]')).to_contain_text("succeeded")
+    expect(notebook.cell(0)).to_contain_text("4,096 weights learn")
+    notebook.page.evaluate("text => jupyterapp.shell.currentWidget.content.widgets[1].model.sharedModel.setSource(text)", cell)
+    expect(notebook.run(1)).to_contain_text("had already finished")

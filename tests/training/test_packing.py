@@ -71,8 +71,8 @@ def gradients(model):
 def row_by_row(model):
     total = 0.0
     for sequence in sequences():
-        ids = torch.tensor([list(sequence.ids)])
-        labels = ids.masked_fill(~torch.tensor([list(sequence.trained)]).bool(), -100)
+        ids = torch.tensor([list(sequence.ids)], device=model.device)
+        labels = ids.masked_fill(~torch.tensor([list(sequence.trained)], device=model.device).bool(), -100)
         loss = model(input_ids=ids, labels=labels, use_cache=False).loss * sequence.target_count
         loss.backward()
         total += loss.item()

@@ -21,6 +21,11 @@ def read_data(options: DataOptions, reporter: Reporter) -> tuple[CheckedData, Ch
         held_out = read_checked(options.val, reporter=reporter, **shared)  # type: ignore[arg-type]
     except TuneError as error:
         raise TuneError(f"In the held-out data (--val): {error.message}", error.fix) from None
+    if len(held_out.generated) == held_out.summary.rows:
+        raise TuneError(
+            f"Every row of {held_out.summary.source} is model-generated, and such rows are never held out.",
+            "Give --val real rows, or 0.",
+        )
     return with_overlap(data, held_out), held_out
 
 

@@ -62,6 +62,11 @@ def read_rows(options: EvalOptions, run: RunFolder | None, reporter: Reporter) -
         raise nothing_to_learn(data)
 
     notices = [skipped_notice(data)] if data.summary.skipped else []
+    if data.generated:
+        notices.append(
+            f"{len(data.generated):,} of the {units.count(total, 'row')} are model-generated. "
+            "On those, a score only measures likeness to their teacher."
+        )
     if seen:
         among = f" ({len(seen.intersection(chosen)):,} of those scored)" if len(chosen) < total else ""
         notices.append(

@@ -70,7 +70,8 @@ def write_rows(
         kept, left_out = split_indices(data, fraction, options.seed)
         train_rows, val_rows = _rows(options, data, kept), _rows(options, data, left_out)
     else:
-        train_rows, val_rows = _rows(options, data), _rows(options, held_out)
+        real = [index for index in range(held_out.summary.rows) if index not in held_out.generated]
+        train_rows, val_rows = _rows(options, data), _rows(options, held_out, real)
     write_examples(folder.train_file, train_rows)
     write_examples(folder.val_file, val_rows)
     if not folder.train_file.stat().st_size:

@@ -13,6 +13,7 @@ from tune_magics.api.publishing import publish
 from tune_magics.api.recipes import recipe
 from tune_magics.api.run import Run
 from tune_magics.api.serving import Server, serve
+from tune_magics.api.synthesis import synth
 from tune_magics.api.tracking import runs, stop
 from tune_magics.api.training import train
 from tune_magics.api.verb import REGISTERED
@@ -39,6 +40,7 @@ __all__ = [
     "runs",
     "serve",
     "stop",
+    "synth",
     "train",
 ]
 
@@ -46,6 +48,7 @@ VERBS = {
     REGISTERED[function].name: REGISTERED[function]
     for function in (
         check,
+        synth,
         models,
         estimate,
         config,

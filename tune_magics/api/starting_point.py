@@ -55,7 +55,11 @@ def find_teacher(options: PlanOptions) -> Teacher | None:
         raise TuneError(
             "distill needs a teacher.", "Give --teacher a larger model of the same family, or a run."
         )
-    found = _model_or_run(options.teacher, "--teacher")
+    return as_teacher(options.teacher)
+
+
+def as_teacher(given: Any) -> Teacher:
+    found = _model_or_run(given, "--teacher")
     return (
         Teacher(model=found)
         if isinstance(found, ModelRef)

@@ -54,7 +54,7 @@ def chat_target(options: ChatOptions) -> Target:
     if options.base:
         run = target._folder.run if isinstance(target, Export) else trained_run(target, "chat with")
         return _run_target(run, options, untrained=True)
-    if _is_gguf(target):
+    if is_gguf(target):
         return _gguf_target(target, options)
     run = trained_run(target, "chat with")
     exported = run.latest_export() if target is None and has_llama() else None
@@ -72,7 +72,7 @@ def side_targets(target: Target, options: TargetOptions) -> dict[str, Target]:
 
 
 def serve_target(options: TargetOptions) -> Target:
-    if _is_gguf(options.target):
+    if is_gguf(options.target):
         return _gguf_target(options.target, options)
     run = trained_run(options.target, "serve")
     if exported := run.latest_export():
@@ -82,7 +82,7 @@ def serve_target(options: TargetOptions) -> Target:
     )
 
 
-def _is_gguf(target: object) -> bool:
+def is_gguf(target: object) -> bool:
     if isinstance(target, str | Path):
         return Path(target).expanduser().is_file() or str(target).lower().endswith(".gguf")
     return isinstance(target, Export)
@@ -103,11 +103,11 @@ def _gguf_target(target: Export | str | Path, options: TargetOptions) -> Target:
     else:
         path = Path(target).expanduser().absolute()
         label = path.name
-    load = Load(path=_gguf_file(path), context=context, gpu_layers=options.gpu_layers)
+    load = Load(path=gguf_file(path), context=context, gpu_layers=options.gpu_layers)
     return Target(label, load, path.stat().st_mtime_ns, run=run)
 
 
-def _gguf_file(path: Path) -> Path:
+def gguf_file(path: Path) -> Path:
     if not path.is_file():
         raise TuneError(f"There is no file {path}.", "Check the path, or make a GGUF with %tune export.")
     with path.open("rb") as file:

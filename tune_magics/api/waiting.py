@@ -22,7 +22,7 @@ def wait_or_stop(folder: JobFolder, waiting: Callable[[], None], on_poll: Callab
     return False
 
 
-def complete(folder: JobFolder, environment: Mapping[str, str], live: Live) -> None:
+def complete(folder: JobFolder, environment: Mapping[str, str], live: Live, resumes: bool = False) -> None:
     """Run a job that has nothing to show but its progress."""
 
     def draw() -> None:
@@ -34,6 +34,6 @@ def complete(folder: JobFolder, environment: Mapping[str, str], live: Live) -> N
         follow(folder, draw)
 
     if wait_or_stop(folder, start_and_follow, draw) or folder.status == "stopped":
-        raise TuneError(f"The {live.verb} was interrupted.", "Run it again to start over.")
+        raise TuneError(f"The {live.verb} was interrupted.", f"Run it again to {'go on' if resumes else 'start over'}.")
     if folder.status != "succeeded":
         raise folder.failure()

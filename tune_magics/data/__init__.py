@@ -1,6 +1,6 @@
 """From whatever people bring to checked examples: readers, shapes, findings and splits."""
 
-from tune_magics.data.checked import CheckedData, require_trainable, with_overlap, write_fixed
+from tune_magics.data.checked import GENERATED_BY, CheckedData, require_trainable, with_overlap, write_fixed
 from tune_magics.data.reading import read_checked
 from tune_magics.data.rows import TypedRows
 from tune_magics.data.sensitive import mask
@@ -8,6 +8,7 @@ from tune_magics.data.shapes import sft_example
 from tune_magics.data.splits import split_indices
 
 __all__ = [
+    "GENERATED_BY",
     "CheckedData",
     "TypedRows",
     "mask",

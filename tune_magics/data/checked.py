@@ -20,6 +20,8 @@ from tune_magics.errors import TuneError, writing_to
 from tune_magics.specs.base import Example
 from tune_magics.specs.data import DataSummary, Problem
 
+GENERATED_BY = "generated_by"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CheckedData:
@@ -37,6 +39,8 @@ class CheckedData:
     """For each example, an earlier near duplicate, or else itself."""
     label_numbers: "array[int] | None"
     paths: tuple[Path, ...]
+    generated: dict[int, str]
+    """The model that wrote an example, by the example's index."""
 
     @property
     def examples(self) -> Sequence[Example]:
@@ -112,13 +116,19 @@ def write_fixed(data: CheckedData, out: Path, held_out: CheckedData | None = Non
         draft = out.parent / f".{uuid.uuid4().hex}.partial"
         try:
             with draft.open("wb") as stream:
-                stream.writelines(_on_one_line(data.encoded[row]) for row in rows)
+                stream.writelines(_on_one_line(_with_mark(data, row)) for row in rows)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(out)
         finally:
             draft.unlink(missing_ok=True)
     return len(rows)
+
+
+def _with_mark(data: CheckedData, row: int) -> bytes:
+    if row not in data.generated:
+        return data.encoded[row]
+    return json.dumps(data.examples[row] | {GENERATED_BY: data.generated[row]}).encode()
 
 
 def _on_one_line(encoded: bytes) -> bytes:

@@ -10,6 +10,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from tune_magics.data.findings import ProblemLog
 from tune_magics.data.fingerprints import Fingerprints, Indices, first_equal, texts_of
 from tune_magics.data.labels import Labels, label_flaws
+from tune_magics.data.length_bias import LengthBias
 from tune_magics.data.near_duplicates import NearDuplicates
 from tune_magics.data.rows import BrokenRow, Flaw
 from tune_magics.data.sensitive import find_sensitive
@@ -28,6 +29,7 @@ class Inspection:
         self.labels = Labels(declared_labels)
         self._log = log
         self._near = NearDuplicates()
+        self._lengths = LengthBias()
         self._sensitive_in_setting = lru_cache(maxsize=16)(find_sensitive)
 
     def add(self, example: Example, place: int, flaws: list[Flaw]) -> None:
@@ -48,6 +50,7 @@ class Inspection:
         self.fingerprints.add(encoded, texts)
         self.labels.add(example)
         self._near.add(body)
+        self._lengths.add(example)
 
     def compare_rows(self) -> tuple[Indices, dict[str, int]]:
         """Log what only shows between rows. Gives each row's near duplicate, and the rows per label."""
@@ -70,7 +73,7 @@ class Inspection:
                 self._note("near-duplicate", f"Nearly the same as {{}} ({similarity:.0%} alike).", row, other)
 
         counts = self.labels.counts(distinct)
-        for flaw in label_flaws(counts):
+        for flaw in (*label_flaws(counts), *self._lengths.flaws()):
             self._log.add(flaw)
         return resembles, counts
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tune_magics import units
-from tune_magics.data.checked import CheckedData, first_errors
+from tune_magics.data.checked import GENERATED_BY, CheckedData, first_errors
 from tune_magics.data.findings import CATALOGUE, ProblemLog, place_of
 from tune_magics.data.inspection import Inspection
 from tune_magics.data.layouts import choose_layouts, require_known_roles
@@ -80,6 +81,7 @@ class _Reading:
             raise self._nothing_usable()
         main, layouts = choose_layouts(self._profile, given)
         inspection = Inspection(self._log, declared_labels=main.has_labels or main.kind == "feedback")
+        teachers: dict[int, str] = {}
         for record in self._with_progress("Checking rows", self._rows, len(self._rows)):
             place, cells, flaw = pickle.loads(record)
             layout = layouts[tuple(cells)]
@@ -87,6 +89,8 @@ class _Reading:
             try:
                 example = make_example(layout.kind, layout.values(cells), system, flaws)
                 inspection.add(example, place, flaws)
+                if isinstance(teacher := cells.get(GENERATED_BY), str) and teacher.strip():
+                    teachers[len(inspection.places) - 1] = sys.intern(teacher)
             except BrokenRow as broken:
                 self._skip(_with_missing_keys(broken.flaw, layout, cells), place)
         if not inspection.places:
@@ -98,6 +102,9 @@ class _Reading:
         inspection.encoded.flush()
         for remark in (*self._request.remarks, *self._unused_columns(main, layouts, given)):
             self._log.add(remark)
+        if teachers:
+            authors = listed(list(dict.fromkeys(teachers.values())))
+            self._log.add(Flaw("generated", f"{units.count(len(teachers), 'row')} came from {authors}."))
         summary = DataSummary(
             source=printable(self._source.name),
             format="; ".join(self._formats),
@@ -121,6 +128,7 @@ class _Reading:
             resembles=resembles,
             label_numbers=inspection.labels.of_rows if labels else None,
             paths=self._source.paths,
+            generated=teachers,
         )
 
     def _collect_rows(self) -> None:
@@ -166,7 +174,7 @@ class _Reading:
     def _unused_columns(
         self, main: Layout, layouts: Mapping[tuple[str, ...], Layout], given: Mapping[str, str]
     ) -> Iterator[Flaw]:
-        used = {name for layout in layouts.values() for name in layout.columns.values()}
+        used = {GENERATED_BY, *(name for layout in layouts.values() for name in layout.columns.values())}
         columns = self._profile.columns
         unused = [
             name for name in columns if name not in used and columns[name].filled and not is_bookkeeping(name)

@@ -14,10 +14,10 @@ def split_indices(data: CheckedData, fraction: float, seed: int) -> tuple[list[i
     """The indices to train on and to hold out, each in order.
 
     Equal prompts and near duplicates stay on one side. Each label is held out in proportion and keeps a row
-    for training, unless the wanted number cannot be reached otherwise.
+    for training, unless the wanted number cannot be reached otherwise. Generated rows are never held out.
     """
     rows = data.summary.rows
-    wanted = min(round(fraction * rows), rows - 1)
+    wanted = min(round(fraction * rows), rows - len(data.generated) - (not data.generated))
     if wanted <= 0:
         return list(range(rows)), []
     held = _hold_out(_groups(data, data.resembles), data.label_numbers or [0] * rows, wanted, seed)
@@ -46,7 +46,7 @@ def _hold_out(groups: list[list[int]], labels: Sequence[int], wanted: int, seed:
     for _, _, group in queue:
         if len(held) + len(group) <= wanted:
             held.update(group)
-    smallest = min(groups, key=len)
+    smallest = min(groups, key=len, default=[])
     return set(smallest) if not held and len(groups) > 1 else held
 
 
@@ -65,4 +65,4 @@ def _groups(data: CheckedData, resembles: Indices) -> list[list[int]]:
     members = defaultdict(list)
     for row in range(len(parents)):
         members[root(row)].append(row)
-    return list(members.values())
+    return [group for group in members.values() if not any(row in data.generated for row in group)]

@@ -14,6 +14,9 @@ ENVIRONMENT_DEFAULTS = {
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     # By default idle threads spin so long that one busy program beside them slows training tenfold.
     "GOMP_SPINCOUNT": "10000",
+    # Otherwise glibc returns each step's tensors to the system, and the next step faults their pages in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
 
 

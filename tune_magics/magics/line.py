@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tune_magics.api.run import Run
 from tune_magics.errors import TuneError
 from tune_magics.flags import Command
 from tune_magics.specs.validation import did_you_mean, flag
@@ -46,9 +47,11 @@ def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
                 values[option] = None
         elif value[:1] + value[-1:] == "{}" and value[1:-1] in variables and option != "system":
             mistakes.append(f"{flag(option)}: write ${value[1:-1]} for the variable, in place of {value}.")
+        elif option == "model" and isinstance(variables.get(value), Run):
+            values[option] = variables[value]
         elif option == "scorer" and value in variables:
             values[option] = variables[value]
-        elif option in ("data", "val", "run", "target") and value in variables:
+        elif option in ("data", "val", "run", "target", "teacher") and value in variables:
             # A file wins over a variable that only holds text. A folder named data does not hide a DataFrame.
             held = variables[value]
             if not callable(held) and not (isinstance(held, str | Path) and Path(value).exists()):

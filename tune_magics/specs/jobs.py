@@ -8,6 +8,7 @@ from pydantic import Field
 from tune_magics.specs.base import Spec
 from tune_magics.specs.export import Classification, Quant
 from tune_magics.specs.model import ModelRef
+from tune_magics.specs.options.synthesis import Writing
 from tune_magics.specs.options.training import Cluster, Hyperparameters, Method
 
 FORMAT_VERSION = 1
@@ -85,6 +86,24 @@ class AnswersJob(ModelJob, frozen=True):
     labels_if_quick: bool
 
 
+class Endpoint(Spec, frozen=True):
+    url: str
+    model: str
+
+
+class SynthJob(StoredJob, frozen=True):
+    kind: Literal["synth"] = "synth"
+    teacher: Teacher | Endpoint | Path
+    """A path is a GGUF."""
+    runs: Path
+    trust_remote_code: bool
+    writing: Writing
+    grows: bool
+    rows: int
+    labels: tuple[str, ...]
+    """The only answers that count, if the seeds' answers are labels."""
+
+
 class ExportJob(StoredJob, frozen=True):
     kind: Literal["export"] = "export"
     step: int
@@ -95,4 +114,4 @@ class ExportJob(StoredJob, frozen=True):
     converter: Path | None
 
 
-Job = Annotated[TokensJob | SurveyJob | TrainJob | AnswersJob | ExportJob, Field(discriminator="kind")]
+Job = Annotated[TokensJob | SurveyJob | TrainJob | AnswersJob | SynthJob | ExportJob, Field(discriminator="kind")]

@@ -164,6 +164,14 @@ def load_weights(
     return model
 
 
+def load_plain(job: ModelJob, reporter: Reporter) -> Any:
+    """A model as it is, ready to generate."""
+    folder, device = model_folder(job.model, reporter), detect_device()
+    reporter.phase("Loading the model")
+    precision = choose_precision("auto", device, load_config(folder, job).model_type)
+    return load_weights(folder, device, "lora", precision, job.trust_remote_code).eval()
+
+
 def load_trained(run: RunFolder, reporter: Reporter, untrained: bool = False) -> tuple[Any, Any]:
     """The model and tokenizer as the run left them, or with `untrained` as it found them, ready to generate."""
     job, plan, device = run.job, run.history.plan, detect_device()

@@ -16,6 +16,7 @@ from tune_magics.store.events import EventWriter
 from tune_magics.store.files import remove, remove_partial_writes
 from tune_magics.store.job_folder import JobFolder
 from tune_magics.store.runs import ExportFolder, RunFolder, TokensFolder
+from tune_magics.store.synthesis import SynthFolder
 from tune_magics.worker.failures import explain
 from tune_magics.worker.stopping import StopRequest
 
@@ -45,6 +46,10 @@ def run_job(folder: JobFolder, events: EventWriter, stop: StopRequest) -> Ended:
             from tune_magics.worker.answering.job import answer_rows
 
             answer_rows(AnswersFolder(folder.path), events)
+        case "synth":
+            from tune_magics.worker.synthesis.job import synthesise
+
+            synthesise(SynthFolder(folder.path), events)
         case "export":
             from tune_magics.worker.export_job import export
 

@@ -134,8 +134,4 @@ def _load(job: AnswersJob, reporter: Reporter) -> Any:
         return (
             model.get_base_model() if hasattr(model, "get_base_model") else model
         )  # The adapter stays inside.
-    folder: Path = model_folder(job.model, reporter)
-    reporter.phase("Loading the model")
-    device = loading.detect_device()
-    precision = choose_precision("auto", device, loading.load_config(folder, job).model_type)
-    return loading.load_weights(folder, device, "lora", precision, job.trust_remote_code).eval()
+    return loading.load_plain(job, reporter)

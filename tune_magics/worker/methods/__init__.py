@@ -9,13 +9,13 @@ from tune_magics.worker.training.objective import Objective, Setup
 from tune_magics.worker.training.rows import TrainingRows
 
 
-def rows_for(run: RunFolder, rows: TrainingRows, plan: TrainPlan, reporter: Reporter) -> TrainingRows:
+def rows_for(run: RunFolder, rows: TrainingRows, reporter: Reporter) -> TrainingRows:
     """What has to be done to the rows before the model that learns is loaded."""
     if run.job.teacher is None:
         return rows
     from tune_magics.worker.methods.soft_labels import with_soft_labels
 
-    return with_soft_labels(run, rows, plan, reporter)
+    return with_soft_labels(run, rows, reporter)
 
 
 def objective_for(setup: Setup) -> Objective:

@@ -33,7 +33,7 @@ PASS_TOKENS = 1024
 GROUP_SEQUENCES = 64
 
 
-def with_soft_labels(run: RunFolder, rows: TrainingRows, plan: TrainPlan, reporter: Reporter) -> TrainingRows:
+def with_soft_labels(run: RunFolder, rows: TrainingRows, reporter: Reporter) -> TrainingRows:
     job = run.job
     assert job.teacher
     sequences = sequences_of([*rows.train, *rows.val])
@@ -45,7 +45,7 @@ def with_soft_labels(run: RunFolder, rows: TrainingRows, plan: TrainPlan, report
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")):
         if (labels := _stored(file)) is None:
-            labels = _record(run, job.teacher, rows, ordered, plan, reporter)
+            labels = _record(run, job.teacher, rows, ordered, reporter)
             gc.collect()
             torch.cuda.empty_cache()
             with replacing(file) as scratch:
@@ -100,11 +100,10 @@ def _record(
     teacher: Teacher,
     rows: TrainingRows,
     ordered: list[TokenSequence],
-    plan: TrainPlan,
     reporter: Reporter,
 ) -> dict[str, Tensor]:
     settings = run.job.settings
-    model, known = _load(run, teacher, rows, plan, reporter)
+    model, known = _load(run, teacher, rows, reporter)
     batching, _ = choose_batching(model, ordered[:2], rows.longest)
     found: dict[int, tuple[Tensor, Tensor]] = {}
     mass, positions = torch.zeros(min(LARGEST_K, known), dtype=torch.float64), 0
@@ -130,7 +129,7 @@ def _record(
 
 
 def _load(
-    run: RunFolder, teacher: Teacher, rows: TrainingRows, plan: TrainPlan, reporter: Reporter
+    run: RunFolder, teacher: Teacher, rows: TrainingRows, reporter: Reporter
 ) -> tuple[Any, int]:
     """The teacher, and how many tokens both models have."""
     job = ModelJob(model=teacher.model, trust_remote_code=run.job.trust_remote_code)
@@ -148,10 +147,7 @@ def _load(
         model, _ = loading.load_trained(RunFolder(run.path.parent / teacher.run.id), reporter)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
     else:
-        folder = model_folder(teacher.model, reporter)
-        reporter.phase("Loading the teacher")
-        precision = choose_precision("auto", plan.device, config.model_type)
-        model = loading.load_weights(folder, plan.device, "lora", precision, job.trust_remote_code)
+        model = loading.load_plain(job, reporter)
     student = loading.load_config(model_folder(run.job.model, reporter, weights=False), run.job)
     known = min(max(ours.values()) + 1, *(part.get_text_config().vocab_size for part in (config, student)))
     return model.eval().requires_grad_(False), known

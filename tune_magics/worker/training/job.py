@@ -55,7 +55,7 @@ def train(run: RunFolder, events: EventWriter, stop: Stop, team: Team = ALONE) -
         events.notice(
             f"{blocker} It can still be trained and chatted with, and exported with --converter or --quant none --merged."
         )
-    rows = rows_for(run, rows, plan, events)
+    rows = rows_for(run, rows, events)
 
     base = model_folder(job.model, events)
     events.phase("Loading the model")

@@ -1,0 +1,1 @@
+"""Have a teacher write a dataset."""
