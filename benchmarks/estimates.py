@@ -22,8 +22,16 @@ if __name__ == "__main__":
             expected = tune_magics.estimate(rows, **options)
             run = tune_magics.train(rows, name=f"{name}-{size}", fresh=True, **options)
             last = run.metrics[-1]
-            memory, seconds = expected.memory_bytes / last["memory_bytes"] - 1, expected.seconds / last["elapsed"] - 1
+            memory, seconds = (
+                expected.memory_bytes / last["memory_bytes"] - 1,
+                expected.seconds / last["elapsed"] - 1,
+            )
             missed |= abs(memory) > 0.2 or abs(seconds) > 0.3
-            figures = {"bytes": last["memory_bytes"], "memory_error": memory, "seconds": last["elapsed"], "time_error": seconds}
+            figures = {
+                "bytes": last["memory_bytes"],
+                "memory_error": memory,
+                "seconds": last["elapsed"],
+                "time_error": seconds,
+            }
             print(json.dumps({"model": size, "workload": name} | figures), flush=True)
     sys.exit(missed)

@@ -9,7 +9,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<start> assistant {% endif %}"
 )
 # Words in the shared system prompt, and the ranges of those in a question and in an answer.
-LENGTHS = {"short": (18, (6, 24), (3, 9)), "general": (20, (30, 100), (50, 200)), "long": (570, (6, 24), (3, 9))}
+LENGTHS = {
+    "short": (18, (6, 24), (3, 9)),
+    "general": (20, (30, 100), (50, 200)),
+    "long": (570, (6, 24), (3, 9)),
+}
 
 
 def save_model(folder: Path) -> str:
@@ -22,8 +26,15 @@ def save_model(folder: Path) -> str:
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"eos_token": "<end>", "pad_token": "<end>", "extra_special_tokens": ["<start>"]}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **special).save_pretrained(folder)
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=30, tie_word_embeddings=True, eos_token_id=0, **sizes)
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=30, tie_word_embeddings=True, eos_token_id=0, **sizes
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
 

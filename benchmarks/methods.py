@@ -27,7 +27,11 @@ def task(method: str, folder: Path) -> tuple[list, list, dict]:
         return rows[48:], rows[:48], options | {"batch_size": 4, "max_steps": 16}
     stored = json.loads((folder / "rasbt_preference.json").read_bytes())
     pairs = [
-        {"prompt": f"{row['instruction']}\n{row['input']}".strip(), "chosen": row["chosen"], "rejected": row["rejected"]}
+        {
+            "prompt": f"{row['instruction']}\n{row['input']}".strip(),
+            "chosen": row["chosen"],
+            "rejected": row["rejected"],
+        }
         for row in stored
         if row["chosen"] != row["rejected"]
     ]
@@ -40,12 +44,21 @@ if __name__ == "__main__":
     missed = False
     for method in sys.argv[2:] or (*PREFERENCE, "grpo", "distill"):
         rows, held_out, options = task(method, Path(sys.argv[1]))
-        run = tune_magics.train(rows, model=MODEL, method=method, val=held_out, name=method, probes=[], **options)
+        run = tune_magics.train(
+            rows, model=MODEL, method=method, val=held_out, name=method, probes=[], **options
+        )
         measure = "accuracy" if method in PREFERENCE else "reward" if method == "grpo" else "kl"
         points = run._folder.history.validations
         before, after = (point.measures.get(measure, point.loss) for point in (points[0], points[-1]))
         # At the start, dpo and kto tie on every pair, which counts as no win. They have to beat a coin.
-        missed |= after >= before if measure == "kl" else after <= max(before, 0.5 * (method in ("dpo", "kto")))
+        missed |= (
+            after >= before if measure == "kl" else after <= max(before, 0.5 * (method in ("dpo", "kto")))
+        )
         figures = {"before": before, "after": after, "all": [points[0].measures, points[-1].measures]}
-        print(json.dumps({"method": method, "measure": measure, "seconds": run.metrics[-1]["elapsed"]} | figures), flush=True)
+        print(
+            json.dumps(
+                {"method": method, "measure": measure, "seconds": run.metrics[-1]["elapsed"]} | figures
+            ),
+            flush=True,
+        )
     sys.exit(missed)

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
@@ -28,7 +27,10 @@ class Timing(transformers.TrainerCallback):
 def encoded(tokenizer, turns):
     prompt = tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"]
     whole = tokenizer.apply_chat_template(turns)["input_ids"]
-    return {"input_ids": whole, "labels": [token if n >= len(prompt) else -100 for n, token in enumerate(whole)]}
+    return {
+        "input_ids": whole,
+        "labels": [token if n >= len(prompt) else -100 for n, token in enumerate(whole)],
+    }
 
 
 if __name__ == "__main__":

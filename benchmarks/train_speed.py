@@ -30,13 +30,17 @@ def ours(data: Path, model: str) -> tuple[dict[str, float], str]:
     run = tune_magics.train(data, model=model, epochs=1, val=0, probes=[])
     first, *_, last = run.metrics
     seconds = (last["elapsed"] - first["elapsed"]) / (last["step"] - 1)
-    return {"seconds_per_step": seconds, "peak_rss_mb": last["memory_bytes"] / 2**20}, run.provenance["settings"]["precision"]
+    return {"seconds_per_step": seconds, "peak_rss_mb": last["memory_bytes"] / 2**20}, run.provenance[
+        "settings"
+    ]["precision"]
 
 
 def best_peer(command: list, data: Path, model: str, sizes: tuple[int, ...]) -> dict[str, float]:
     trials = []
     for size in sizes:
-        result = subprocess.run([*command, data, "--model", model, f"--micro-batch={size}"], capture_output=True, text=True)
+        result = subprocess.run(
+            [*command, data, "--model", model, f"--micro-batch={size}"], capture_output=True, text=True
+        )
         if result.returncode:
             print(f"The peer failed at a micro-batch of {size}: {result.stderr[-300:]}", file=sys.stderr)
         else:
@@ -51,7 +55,9 @@ def main(scratch: Path) -> int:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("--micro-batches", nargs="+", type=int, help="those to try for the peer")
-    parser.add_argument("--peer", action="append", default=[], help="also a command that behaves like plain_trainer.py")
+    parser.add_argument(
+        "--peer", action="append", default=[], help="also a command that behaves like plain_trainer.py"
+    )
     asked = parser.parse_args()
 
     os.environ["TUNE_HOME"] = str(scratch / "runs")
@@ -59,10 +65,17 @@ def main(scratch: Path) -> int:
     missed = False
     for name in asked.workloads:
         count, data = 16 * asked.steps, scratch / f"{name}.jsonl"
-        rows = workloads.conversations(asked.folder, name, count) if asked.folder else made_up.conversations(name, count)
+        rows = (
+            workloads.conversations(asked.folder, name, count)
+            if asked.folder
+            else made_up.conversations(name, count)
+        )
         data.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in rows))
         own, precision = ours(data, model)
-        for command in [[sys.executable, PLAIN_TRAINER, f"--precision={precision}"], *map(shlex.split, asked.peer)]:
+        for command in [
+            [sys.executable, PLAIN_TRAINER, f"--precision={precision}"],
+            *map(shlex.split, asked.peer),
+        ]:
             peer = best_peer(command, data, model, asked.micro_batches or MICRO_BATCHES[name])
             times = peer["seconds_per_step"] / own["seconds_per_step"]
             missed |= times < TARGETS[name] or own["peak_rss_mb"] > peer["peak_rss_mb"]

@@ -9,8 +9,17 @@ from tests.conftest import COLOURS, SYSTEM, colour_rows, write_jsonl
 from tune_magics.data import read_checked, split_indices
 
 KEY = "sk-only-for-this-test"
-SEEDS = [{"prompt": f"What colour is {thing}?", "completion": f"It is {colour}."} for thing, colour in COLOURS.items()]
-THINGS = ["a ripe lemon", "the deep sea at night", "fresh snow", "an old brick wall", "my neighbour's ginger cat"]
+SEEDS = [
+    {"prompt": f"What colour is {thing}?", "completion": f"It is {colour}."}
+    for thing, colour in COLOURS.items()
+]
+THINGS = [
+    "a ripe lemon",
+    "the deep sea at night",
+    "fresh snow",
+    "an old brick wall",
+    "my neighbour's ginger cat",
+]
 
 
 class Teacher(BaseHTTPRequestHandler):
@@ -20,14 +29,22 @@ class Teacher(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         asked = body["messages"][-1]["content"]
         with server.lock:
-            status = 401 if self.headers["Authorization"] != f"Bearer {KEY}" else server.status(len(server.seen))
+            status = (
+                401 if self.headers["Authorization"] != f"Bearer {KEY}" else server.status(len(server.seen))
+            )
             server.seen += [body] * (status == 200)
             count = sum("one new message" in seen["messages"][-1]["content"] for seen in server.seen)
-        text = f"Describe {THINGS[count % 5]}" if "one new message" in asked else f"<think>Hm.</think> On {asked}"
+        text = (
+            f"Describe {THINGS[count % 5]}"
+            if "one new message" in asked
+            else f"<think>Hm.</think> On {asked}"
+        )
         choice = {"message": {"content": text}, "finish_reason": "length" if "sea" in asked else "stop"}
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps({"choices": [choice]} if status == 200 else {"error": f"No: {KEY}"}).encode())
+        self.wfile.write(
+            json.dumps({"choices": [choice]} if status == 200 else {"error": f"No: {KEY}"}).encode()
+        )
 
     def log_message(self, *_):
         pass
@@ -50,7 +67,9 @@ def rows_in(path):
 
 
 def test_seeds_grow_without_duplicates_or_cut_off_answers_and_are_marked(remote):
-    report = tune.synth(SEEDS, rows=6, system="Be brief.", instructions="In British English.", **remote.options)
+    report = tune.synth(
+        SEEDS, rows=6, system="Be brief.", instructions="In British English.", **remote.options
+    )
 
     rows = rows_in(remote.options["out"])
     assert [row.get("generated_by") for row in rows] == [None] * 4 + ["wise"] * 4 and report.rows == 8
@@ -90,14 +109,18 @@ def test_a_wrong_key_and_a_url_with_a_secret_are_named(remote, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model", "run", "gguf", "server"])
-def test_each_kind_of_teacher_answers_prompts(kind, colour_run, colour_export, colour_home, tmp_path, request):
+def test_each_kind_of_teacher_answers_prompts(
+    kind, colour_run, colour_export, colour_home, tmp_path, request
+):
     teacher = {"teacher": {"model": colour_run.adapter_path, "run": colour_run}.get(kind, colour_export)}
     if kind == "server":
         server = tune.serve(colour_export)
         request.addfinalizer(server.stop)
         teacher = {"teacher": server.url, "teacher_model": "colours"}
 
-    report = tune.synth([{"prompt": thing} for thing in COLOURS], out=tmp_path / "out.jsonl", system=SYSTEM, **teacher)
+    report = tune.synth(
+        [{"prompt": thing} for thing in COLOURS], out=tmp_path / "out.jsonl", system=SYSTEM, **teacher
+    )
 
     assert [row["messages"][-1]["content"] for row in report.examples] == list(COLOURS.values())
 
@@ -115,8 +138,13 @@ def test_generated_rows_are_never_held_out_even_after_a_fix(tmp_path, tiny_base)
         tune.train(rows, model=tiny_base, val=write_jsonl(tmp_path / "val.jsonl", rows[1:3]))
 
 
-@pytest.mark.parametrize(("longer", "pairs", "said"), [(36, 40, "longer one in 90%"), (2, 40, "shorter"), (24, 40, ""), (4, 4, "")])
+@pytest.mark.parametrize(
+    ("longer", "pairs", "said"), [(36, 40, "longer one in 90%"), (2, 40, "shorter"), (24, 40, ""), (4, 4, "")]
+)
 def test_check_flags_a_length_bias(longer, pairs, said):
-    rows = [{"prompt": f"Q{n}", "chosen": "Yes, gladly" if n < longer else "Y", "rejected": "No."} for n in range(pairs)]
+    rows = [
+        {"prompt": f"Q{n}", "chosen": "Yes, gladly" if n < longer else "Y", "rejected": "No."}
+        for n in range(pairs)
+    ]
     found = [problem.message for problem in tune.check(rows).problems if problem.code == "length-bias"]
     assert len(found) == bool(said) and all(said in message for message in found)

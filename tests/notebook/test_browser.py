@@ -242,5 +242,7 @@ def test_the_form_forecasts_an_upload_and_its_cell_and_its_button_give_one_run(l
     form.get_by_role("button", name="Start training").click()
     expect(notebook.cell(0).locator('[data-tune-panel="train"]')).to_contain_text("succeeded")
     expect(notebook.cell(0)).to_contain_text("4,096 weights learn")
-    notebook.page.evaluate("text => jupyterapp.shell.currentWidget.content.widgets[1].model.sharedModel.setSource(text)", cell)
+    notebook.page.evaluate(
+        "text => jupyterapp.shell.currentWidget.content.widgets[1].model.sharedModel.setSource(text)", cell
+    )
     expect(notebook.run(1)).to_contain_text("had already finished")

@@ -49,7 +49,9 @@ def test_two_machines_meet_through_the_shell_command(train, tiny_base, tmp_path)
     command += ["--max-steps=6", "--lr=1e-4", "--nnodes=2", "--rdzv-endpoint", endpoint]
     homes = [{}, {"TUNE_HOME": str(tmp_path / "second")}]
     machines = [
-        subprocess.Popen([*command, f"--node-rank={rank}"], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | home)
+        subprocess.Popen(
+            [*command, f"--node-rank={rank}"], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | home
+        )
         for rank, home in enumerate(homes)
     ]
     try:

@@ -29,7 +29,9 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(train, tmp
     base = save_tiny(tmp_path / "base")
     (base / "model.safetensors").unlink()
     config = base / "config.json"
-    config.write_text(config.read_text().replace('"intermediate_size": 128', '"intermediate_size": 4000000000'))
+    config.write_text(
+        config.read_text().replace('"intermediate_size": 128', '"intermediate_size": 4000000000')
+    )
 
     with pytest.raises(tune.TuneError, match=r"(?s)needs about .* smaller model"):
         train(colour_rows(), model=base)

@@ -26,7 +26,9 @@ def test_packed_gradients_equal_row_by_row(family):
 def test_each_tuning_learns_in_16_bits(tiny_base, tuning, precision):
     if precision == "bf16" and not has_native_bf16(torch.cuda.get_device_capability()):
         pytest.skip("This GPU has no bf16.")
-    run = tune.train(colour_rows(), model=tiny_base, tuning=tuning, precision=precision, lr=5e-3, max_steps=60)
+    run = tune.train(
+        colour_rows(), model=tiny_base, tuning=tuning, precision=precision, lr=5e-3, max_steps=60
+    )
 
     history = run._folder.history
     assert history.plan.device.kind == "cuda" and history.began.packed
@@ -38,4 +40,6 @@ def test_each_tuning_learns_in_16_bits(tiny_base, tuning, precision):
 def test_two_gpus_give_the_curve_of_one(tiny_base):
     options = {"model": tiny_base, "max_steps": 8, "precision": "fp32", "lr": 1e-4}
     one, two = (tune.train(colour_rows(), devices=count, name=f"on-{count}", **options) for count in (1, 2))
-    assert [step["loss"] for step in two.metrics] == pytest.approx([step["loss"] for step in one.metrics], rel=1e-3)
+    assert [step["loss"] for step in two.metrics] == pytest.approx(
+        [step["loss"] for step in one.metrics], rel=1e-3
+    )

@@ -35,7 +35,11 @@ def test_kills_at_random_moments_and_in_a_checkpoint_write_change_nothing(option
     undisturbed, chance = tune.train(ROWS, name="undisturbed", **options), random.Random(7)
 
     def unsealed():
-        return [path for path in run.path.glob("checkpoints/checkpoint-*") if not (path / "checksums.json").exists()]
+        return [
+            path
+            for path in run.path.glob("checkpoints/checkpoint-*")
+            if not (path / "checksums.json").exists()
+        ]
 
     for step in sorted(chance.sample(range(3, 60), 3)):
         run = tune.train(ROWS, background=True, **options)
@@ -106,7 +110,9 @@ def test_a_cut_off_log_loses_no_finished_run(train, options):
     assert again.load()[0].peft_config
 
 
-def test_a_new_machine_resumes_from_the_mirror_and_passes_over_a_damaged_snapshot(train, options, tune_home, tmp_path):
+def test_a_new_machine_resumes_from_the_mirror_and_passes_over_a_damaged_snapshot(
+    train, options, tune_home, tmp_path
+):
     undisturbed = adapter_of(train(ROWS, name="undisturbed", **options))
     options["mirror"] = tmp_path / "drive"
     stopped = train(ROWS, stop_at=8, **options)
@@ -157,5 +163,5 @@ def test_report_to_reaches_tensorboard_and_an_unknown_tracker_is_named(train, op
     run = train(ROWS, report_to="tensorboard", **options)
     logged = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
     assert [point.value for point in logged] == pytest.approx([step["loss"] for step in run.metrics])
-    with pytest.raises(tune.TuneError, match="installed: .*tensorboard"):
+    with pytest.raises(tune.TuneError, match=r"installed: .*tensorboard"):
         train(ROWS, report_to="tensorbored", name="other", **options)

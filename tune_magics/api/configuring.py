@@ -31,7 +31,12 @@ class Form(Displayed):
 def config(options: ConfigOptions) -> Form:
     """Set up a run in a form, with its memory and time, and get the train cell that does the same."""
     columns = ",".join(f"{role}={column}" for role, column in (options.columns or {}).items())
-    values = {"data": _as_typed(options.data), "model": options.model, "columns": columns, "system": options.system}
+    values = {
+        "data": _as_typed(options.data),
+        "model": options.model,
+        "columns": columns,
+        "system": options.system,
+    }
     return Form({name: text for name, text in values.items() if text})
 
 

@@ -57,7 +57,10 @@ def synth(options: SynthOptions) -> DataReport:
         _require_replaceable(options.out, _lines(folder, job, seeds))
         if len(folder.kept()) < job.rows or folder.status != "succeeded":
             _have_written(folder, job, list(given.values()), live)
-        notes = [*([skipped_notice(data)] if data.summary.skipped else []), _outcome(folder, job, options.out)]
+        notes = [
+            *([skipped_notice(data)] if data.summary.skipped else []),
+            _outcome(folder, job, options.out),
+        ]
         with writing_to(options.out), replacing(options.out) as scratch:
             scratch.write_bytes(b"".join(_lines(folder, job, seeds)[: len(seeds) + job.rows]))
         return DataReport(read_checked(options.out, reporter=live), None, notes)
@@ -67,7 +70,9 @@ def _given(data: CheckedData) -> tuple[bool, dict[int, Located]]:
     """Whether these are seeds to grow, and each as a conversation, by its index."""
     kind = data.summary.kind
     if kind == "prompt" and not any("reference" in example for example in data.examples):
-        return False, {n: (*data.locate(n), {"messages": row["prompt"]}) for n, row in enumerate(data.examples)}
+        return False, {
+            n: (*data.locate(n), {"messages": row["prompt"]}) for n, row in enumerate(data.examples)
+        }
     seeds = {} if kind in ("text", "fill-in") else dict(learnable(data))
     if not seeds:
         raise TuneError(
@@ -140,7 +145,9 @@ def _require_replaceable(out: Path, lines: list[bytes]) -> None:
         if not os.access(out.parent, os.W_OK):
             raise PermissionError("the folder is read-only")
         if out.exists() and not b"".join(lines).startswith(out.read_bytes()):
-            raise TuneError(f"{out} exists, and holds something else.", "Give --out another name, or delete the file.")
+            raise TuneError(
+                f"{out} exists, and holds something else.", "Give --out another name, or delete the file."
+            )
 
 
 def _outcome(folder: SynthFolder, job: SynthJob, out: Path) -> str:

@@ -34,6 +34,8 @@ def complete(folder: JobFolder, environment: Mapping[str, str], live: Live, resu
         follow(folder, draw)
 
     if wait_or_stop(folder, start_and_follow, draw) or folder.status == "stopped":
-        raise TuneError(f"The {live.verb} was interrupted.", f"Run it again to {'go on' if resumes else 'start over'}.")
+        raise TuneError(
+            f"The {live.verb} was interrupted.", f"Run it again to {'go on' if resumes else 'start over'}."
+        )
     if folder.status != "succeeded":
         raise folder.failure()

@@ -47,9 +47,9 @@ def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
                 values[option] = None
         elif value[:1] + value[-1:] == "{}" and value[1:-1] in variables and option != "system":
             mistakes.append(f"{flag(option)}: write ${value[1:-1]} for the variable, in place of {value}.")
-        elif option == "model" and isinstance(variables.get(value), Run):
-            values[option] = variables[value]
-        elif option == "scorer" and value in variables:
+        elif (option == "model" and isinstance(variables.get(value), Run)) or (
+            option == "scorer" and value in variables
+        ):
             values[option] = variables[value]
         elif option in ("data", "val", "run", "target", "teacher") and value in variables:
             # A file wins over a variable that only holds text. A folder named data does not hide a DataFrame.

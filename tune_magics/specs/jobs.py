@@ -114,4 +114,6 @@ class ExportJob(StoredJob, frozen=True):
     converter: Path | None
 
 
-Job = Annotated[TokensJob | SurveyJob | TrainJob | AnswersJob | SynthJob | ExportJob, Field(discriminator="kind")]
+Job = Annotated[
+    TokensJob | SurveyJob | TrainJob | AnswersJob | SynthJob | ExportJob, Field(discriminator="kind")
+]

@@ -18,6 +18,7 @@ from tune_magics.store.job_folder import JobFolder
 from tune_magics.store.runs import ExportFolder, RunFolder, TokensFolder
 from tune_magics.store.synthesis import SynthFolder
 from tune_magics.worker.failures import explain
+from tune_magics.worker.garbage import collect_seldom
 from tune_magics.worker.stopping import StopRequest
 
 
@@ -70,6 +71,7 @@ def close_run(run: RunFolder, events: EventWriter) -> None:
 
 
 def main() -> None:
+    collect_seldom()
     folder = JobFolder(Path(sys.argv[1]))
     with FileLock(folder.lock_file, timeout=30):
         events = EventWriter(folder.events_file)

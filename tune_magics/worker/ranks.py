@@ -16,6 +16,7 @@ from tune_magics.store.events import EventWriter
 from tune_magics.store.files import remove, replacing
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.failures import explain
+from tune_magics.worker.garbage import collect_seldom
 from tune_magics.worker.stopping import Stop, StopRequest
 
 
@@ -64,6 +65,7 @@ def _end_with(worker: psutil.Process) -> None:
 
 
 def main() -> None:
+    collect_seldom()
     run, local_rank = RunFolder(Path(sys.argv[1])), int(os.environ["LOCAL_RANK"])
     threading.Thread(target=_end_with, args=(psutil.Process(int(sys.argv[2])),), daemon=True).start()
     events = EventWriter(run.events_file if local_rank == 0 else Path(os.devnull))

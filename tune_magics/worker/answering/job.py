@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
-from tune_magics.planning.defaults import choose_precision
 from tune_magics.specs.answers import Answer
 from tune_magics.specs.base import Example, Reporter
 from tune_magics.specs.jobs import AnswersJob

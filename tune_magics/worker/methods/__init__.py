@@ -3,7 +3,6 @@
 import importlib
 
 from tune_magics.specs.base import Reporter
-from tune_magics.specs.plan import TrainPlan
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.training.objective import Objective, Setup
 from tune_magics.worker.training.rows import TrainingRows

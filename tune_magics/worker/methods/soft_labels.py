@@ -13,10 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tune_magics.errors import TuneError
-from tune_magics.planning.defaults import choose_precision
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import ModelJob, Teacher
-from tune_magics.specs.plan import TrainPlan
 from tune_magics.store.files import replacing
 from tune_magics.store.runs import RunFolder, cache_key
 from tune_magics.worker import loading
@@ -128,9 +126,7 @@ def _record(
     return {"tokens": tokens, "probabilities": probabilities, "mass": mass / positions}
 
 
-def _load(
-    run: RunFolder, teacher: Teacher, rows: TrainingRows, reporter: Reporter
-) -> tuple[Any, int]:
+def _load(run: RunFolder, teacher: Teacher, rows: TrainingRows, reporter: Reporter) -> tuple[Any, int]:
     """The teacher, and how many tokens both models have."""
     job = ModelJob(model=teacher.model, trust_remote_code=run.job.trust_remote_code)
     files = model_folder(teacher.model, reporter, weights=False)

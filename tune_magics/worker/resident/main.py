@@ -8,6 +8,7 @@ from pathlib import Path
 from tune_magics.specs.events import Ended
 from tune_magics.specs.resident import Load, Ready
 from tune_magics.worker.failures import explain
+from tune_magics.worker.garbage import collect_seldom
 from tune_magics.worker.resident.answering import Engine, answer
 from tune_magics.worker.resident.pipe import Pipe
 
@@ -31,6 +32,7 @@ def report_failure(pipe: Pipe, request_id: int, error: Exception) -> None:
 
 
 def main() -> None:
+    collect_seldom()
     pipe = Pipe()
     try:
         if pipe.load.address:

@@ -14,7 +14,7 @@ from tune_magics.worker.synthesis.teachers import Writer, open_teacher
 
 SHOWN_SEEDS = 4
 ATTEMPTS_PER_ROW = 5
-INVENT = "Write one new message that a user might send in this setting. Make it unlike the earlier ones, and write nothing else."
+INVENT = "Write one new message of the same kind, unlike the earlier ones. Write nothing else."
 UNFIT = {
     "duplicate": "a duplicate",
     "conflict": "a duplicate",
@@ -87,7 +87,9 @@ class Author:
         labels = self._job.labels and f"Answer with exactly one of: {', '.join(self._job.labels)}."
         guidance = [*(turn["content"] for turn in system), self._job.writing.instructions, labels]
         opening = "\n\n".join(part for part in guidance if part)
-        shown = [turn for seed in self._seeds(number) for turn in _split(seed)[1][:2]] if self._job.grows else []
+        shown = (
+            [turn for seed in self._seeds(number) for turn in _split(seed)[1][:2]] if self._job.grows else []
+        )
         return [*([_turn("system", opening)] if opening else []), *shown, *turns]
 
     def _judged(self, number: int, prompt: list[Message] | None, reply: str | None) -> Attempt:

@@ -28,18 +28,25 @@ class LocalWriter:
         plain = ModelJob(model=teacher.model, trust_remote_code=job.trust_remote_code)
         self._model = loading.load_plain(plain, reporter)
         tokenizer = loading.load_tokenizer(model_folder(teacher.model, reporter, weights=False), plain)
-        self._renderer = Renderer(tokenizer, build_chat_format(tokenizer, system=None, thinking=False, tools=False))
+        self._renderer = Renderer(
+            tokenizer, build_chat_format(tokenizer, system=None, thinking=False, tools=False)
+        )
 
     def replies(self, chats: Sequence[list[Message]], sampling: Sampling) -> list[str | None]:
         try:
             prompts = [self._renderer.prompt_ids(chat) for chat in chats]
         except TemplateRefusal as refusal:
             raise TuneError(
-                f"The teacher's template refuses a conversation: {refusal}", "%tune check with --model names the rows."
+                f"The teacher's template refuses a conversation: {refusal}",
+                "%tune check with --model names the rows.",
             ) from None
         context, stops = loading.context_of(self._model.config), self._renderer.stop_ids
         fitting = [prompt for prompt in prompts if len(prompt) < context]
         torch.manual_seed(sampling.seed)
-        made = iter(generate(self._model, fitting, stops, sampling.max_tokens, sampling.temperature) if fitting else ())
+        made = iter(
+            generate(self._model, fitting, stops, sampling.max_tokens, sampling.temperature)
+            if fitting
+            else ()
+        )
         answers = [next(made) if len(prompt) < context else [] for prompt in prompts]
         return [self._renderer.answer_text(ids) if ids and ids[-1] in stops else None for ids in answers]

@@ -31,7 +31,9 @@ class RemoteWriter:
             raise TuneError(f"{KEY_VARIABLE} holds characters that no key has.", "Paste the key again.")
 
     def replies(self, chats: Sequence[list[Message]], sampling: Sampling) -> list[str | None]:
-        settings = sampling.model_dump(include={"temperature", "max_tokens"}) | {"model": self._endpoint.model}
+        settings = sampling.model_dump(include={"temperature", "max_tokens"}) | {
+            "model": self._endpoint.model
+        }
         bodies = [
             settings | {"messages": chat, "seed": ((sampling.seed or 0) + place) % 2**31}
             for place, chat in enumerate(chats)
@@ -42,7 +44,9 @@ class RemoteWriter:
     def _reply(self, body: dict[str, Any]) -> str | None:
         try:
             choice = json.loads(self._post(body))["choices"][0]
-            return None if choice.get("finish_reason") == "length" else str(choice["message"]["content"] or "")
+            return (
+                None if choice.get("finish_reason") == "length" else str(choice["message"]["content"] or "")
+            )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise TuneError(
                 f"{self._endpoint.url} did not answer as an OpenAI-compatible server does.",
@@ -51,7 +55,9 @@ class RemoteWriter:
 
     def _post(self, body: dict[str, Any]) -> bytes:
         url, pauses = self._endpoint.url, list(PAUSES)
-        request = Request(f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = Request(
+            f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         if self._key:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         while True:
@@ -75,5 +81,6 @@ class RemoteWriter:
         said = error.read(10_000).decode(errors="replace")
         said = " ".join((said.replace(self._key, "...") if self._key else said).split())[:300]
         return TuneError(
-            f"{self._endpoint.url} answered {error.code}: {said}", f"Check the address and --teacher-model. {RESUMES}"
+            f"{self._endpoint.url} answered {error.code}: {said}",
+            f"Check the address and --teacher-model. {RESUMES}",
         )
