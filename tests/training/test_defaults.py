@@ -70,9 +70,9 @@ def test_qlora_is_chosen_only_where_the_model_crowds_the_gpu():
 
 
 def test_activations_are_checkpointed_only_when_a_row_needs_it():
-    short, long = plan(T4, QWEN_1_7B), plan(T4, QWEN_1_7B, longest=4096)
+    short, long = plan(T4, QWEN_1_7B), plan(T4, QWEN_1_7B, longest=8192)
     assert (short.checkpointing, long.checkpointing) == (False, True)
-    assert 1000 < short.token_budget <= 4096 == long.token_budget
+    assert 1000 < short.token_budget <= 4096 and long.token_budget == 8192
 
 
 def test_the_learning_rate_falls_with_width():

@@ -18,6 +18,8 @@ import tune_magics as tune
 from tests.conftest import SYSTEM, colour_rows, write_jsonl
 from tests.tiny import save_tiny
 from tune_magics.jobs.process import spawn
+from tune_magics.worker.loading import detect_device, load_weights
+from tune_magics.worker.training.fused import fused_layers
 
 slow = pytest.mark.slow
 
@@ -81,6 +83,12 @@ def test_the_first_loss_is_the_plain_loss_over_assistant_tokens(tiny_base):
     model, tokenizer = run.load()
     assert torch.equal(model(ids).logits, ordinary(ids).logits)
     assert SYSTEM in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+
+
+def test_validating_leaves_the_fused_layers_in_place(tiny_base):
+    model = load_weights(tiny_base, detect_device(), "lora", "fp32", False).requires_grad_(False)
+    with fused_layers(model):
+        assert "forward" in vars(model.train().eval().model.norm)
 
 
 def test_the_same_call_reuses_the_run_and_makes_it_the_latest(colour_run, colour_home, tiny_base, capsys):

@@ -20,7 +20,10 @@ class Form(Displayed):
         return "<Form: it shows in a notebook>"
 
     def _show(self) -> None:
-        static = {"command": train_command(given_values(self._values)), "sections": form_sections()}
+        static: dict[str, Any] = {
+            "command": train_command(given_values(self._values)),
+            "sections": form_sections(),
+        }
         if display_mode() == "widget":
             ConfigBox(dict(self._values)).show(as_page("config", "config", **static))
         else:
@@ -40,9 +43,9 @@ def config(options: ConfigOptions) -> Form:
     return Form({name: text for name, text in values.items() if text})
 
 
-def _as_typed(data: Any) -> str | None:
+def _as_typed(data: Any) -> str:
     if data is None or isinstance(data, str | os.PathLike):
-        return data and os.fsdecode(data)
+        return os.fsdecode(data or "")
     variables = getattr(current_shell(), "user_ns", {})
     if names := [name for name, value in variables.items() if value is data and not name.startswith("_")]:
         return names[0]

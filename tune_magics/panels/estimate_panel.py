@@ -1,6 +1,8 @@
 """The result of `estimate`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tune_magics import units
 from tune_magics.panels.markup import present
@@ -46,7 +48,7 @@ def show_estimate(view: EstimateView) -> None:
     facts = [
         ("Memory", _sizes(vars(own.memory))),
         ("Disk", _sizes(view.disk)),
-        ("GGUF", _sizes(dict(view.ggufs.items()))),
+        ("GGUF", _sizes(view.ggufs)),
         ("Chat", f"the GGUF, and {units.size(view.cache[1])} of KV cache for {view.cache[0]:,} tokens"),
         (
             "Assumes",
@@ -70,7 +72,7 @@ def _hardware_row(name: str, forecast: Forecast, view: EstimateView) -> list[str
     ]
 
 
-def _sizes(parts: dict[str, float] | dict[str, int]) -> str:
+def _sizes(parts: Mapping[Any, float]) -> str:
     return ", ".join(f"{name} {units.size(size)}" for name, size in parts.items() if size)
 
 

@@ -85,8 +85,11 @@ def train_command(given: Mapping[str, str]) -> str:
         return shlex.join(["tune-magics", "train", *words])
     if all(map(PLAIN_WORD.fullmatch, given.values())):
         return " ".join(["run = %tune train", *words])
-    # The base dumper knows only text, as the cell's reader does, so it puts no quotes around a number.
-    body = yaml.dump(
-        {"data": "DATA", **given}, Dumper=yaml.BaseDumper, sort_keys=False, allow_unicode=True, width=1 << 20
+    # The cell's reader takes every value as text, so a number needs no quotes.
+    lines = (
+        f"{name}: {text}\n"
+        if re.fullmatch(r"[\d.e]+", text)
+        else yaml.safe_dump({name: text}, allow_unicode=True, width=1 << 20)
+        for name, text in {"data": "DATA", **given}.items()
     )
-    return f"%%tune train\n{body.rstrip()}"
+    return f"%%tune train\n{''.join(lines).rstrip()}"

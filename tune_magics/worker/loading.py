@@ -155,6 +155,8 @@ def load_weights(
         dtype=torch.float32 if tuning == "full" else DTYPES[precision],
         device_map={"": torch.cuda.current_device() if device.kind == "cuda" else device.kind},
         trust_remote_code=trust_remote_code,
+        # By default it would fetch kernels from the hub, and undo our fused layers at every validation.
+        use_kernels=False,
         **options,
     )
     for module in model.modules():

@@ -56,11 +56,13 @@ class TrlObjective(Objective):
             **({"pad_to_multiple_of": None} if hasattr(config, "pad_to_multiple_of") else {}),
             **settings,
         )
+        tokenizer = copy.deepcopy(setup.rows.renderer.tokenizer)  # The run's own must not gain a pad token.
+        tokenizer.pad_token = tokenizer.pad_token or setup.rows.renderer.format.stop_tokens[0]
         self.trl = trainer(
             model=model,
             args=arguments,
             train_dataset=Dataset.from_list([placeholder] * 2),
-            processing_class=copy.deepcopy(setup.rows.renderer.tokenizer),  # It sets a pad token.
+            processing_class=tokenizer,
             **parts,
         )
         self.trl.callback_handler.callbacks.clear()

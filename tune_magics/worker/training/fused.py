@@ -31,7 +31,7 @@ def fused_layers(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module in changed:
-            del vars(module)["forward"]
+            vars(module).pop("forward", None)
 
 
 def _faster_forward(module: Any) -> Callable[..., Tensor] | None:
