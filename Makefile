@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/python notebooks/demo.py
 
 lab: setup
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/quickstart.ipynb $(LAB_ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(LAB_ARGS)
 
 setup: .venv/.ready
 
@@ -52,7 +52,6 @@ test-fast: setup
 
 test: lint test-tools
 	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(PYTEST) --durations=15
-	PATH="$(CURDIR)/$(BIN):$$PATH" TUNE_HOME="$$(mktemp -d)" $(BIN)/pytest --nbval-lax --nbval-current-env notebooks/*.ipynb
 
 # Chromium and Ollama. Where they cannot be installed, their tests skip and say so; in CI they fail.
 test-tools:

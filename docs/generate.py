@@ -1,8 +1,10 @@
-"""Write what is derived from the code: docs/reference.md, and the install line of the README and the notebooks."""
+"""Write what is derived from the code: docs/reference.md, and the address in install lines and badges."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tune_magics import flags
 from tune_magics.specs.validation import flag
@@ -32,6 +34,20 @@ def reference() -> str:
     return "\n".join(sections)
 
 
+def with_badges(text: str, name: str, url: str) -> str:
+    """Colab and Kaggle open notebooks from GitHub only."""
+    repository = urlsplit(url).path.strip("/").removesuffix(".git")
+    page = f"{repository}/blob/main/notebooks/{name}"
+    badges = [
+        f"[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)](https://colab.research.google.com/github/{page})\n",
+        f"[![Open in Kaggle](https://kaggle.com/static/images/open-in-kaggle.svg)](https://kaggle.com/kernels/welcome?src=https://github.com/{page})\n",
+        f"[![Open in Binder](https://mybinder.org/badge_logo.svg)](https://mybinder.org/v2/gh/{repository}/main?labpath=notebooks/{name})",
+    ]
+    notebook = json.loads(text)
+    next(cell for cell in notebook["cells"] if cell["id"] == "badges")["source"] = badges
+    return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+
+
 def generated() -> dict[Path, str]:
     url = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["tune-magics"][
         "git-url"
@@ -39,6 +55,8 @@ def generated() -> dict[Path, str]:
     files = {ROOT / "docs" / "reference.md": reference()}
     for path in [ROOT / "README.md", *ROOT.glob("notebooks/*.ipynb")]:
         files[path] = re.sub(r'(?<=\] @ git\+)[^"\\]+', url, path.read_text(encoding="utf-8"))
+        if path.suffix == ".ipynb":
+            files[path] = with_badges(files[path], path.name, url)
     return files
 
 

@@ -21,7 +21,7 @@ TRAINING_MS = 1_200_000
 FORM = """%%tune config data/bike_tickets.csv
 columns: prompt=message,response=team
 system: Which team should answer this message?
-model: HuggingFaceTB/SmolLM2-135M-Instruct"""
+model: $MODEL"""
 CHAT_BOX = "%tune chat --reset --compare --max-tokens 40"
 
 
@@ -78,7 +78,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch) / "notebooks"
         shutil.copytree(ROOT / "notebooks", root, ignore=shutil.ignore_patterns("tune-runs"))
-        quickstart = nbformat.read(root / "quickstart.ipynb", as_version=4)
+        quickstart = nbformat.read(root / "01_quickstart.ipynb", as_version=4)
         # The chat box asks what the quickstart's chat cells do.
         sources = [
             cell.source

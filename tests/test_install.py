@@ -27,7 +27,7 @@ print(json.dumps({
     "plugin": get_federated_extensions(jupyter_path("labextensions"))["tune-magics"],
     "enabled": ExtensionConfigManager(read_config_path=jupyter_config_path()).enabled("tune_magics.server"),
     "valid": ExtensionPackage(name="tune_magics.server", enabled=True).validate(),
-    "copy": str(copy_template("quickstart", pathlib.Path.cwd())),
+    "copy": str(copy_template("01_quickstart", pathlib.Path.cwd())),
 }))
 """
 

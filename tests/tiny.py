@@ -1,6 +1,7 @@
 """Tiny random models, with a real template of their family and a tokenizer trained on the spot."""
 
 import importlib.util
+import shutil
 from pathlib import Path
 
 CORPUS = [
@@ -91,3 +92,16 @@ def save_tiny(folder, model_type="llama", template="smollm2", **settings):
     tiny_model(model_type, tokenizer, **settings).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def stand_in_pack(folder, model, names):
+    """A pack in which one small model goes by each of these hub ids."""
+    from tune_magics.planning.packs import MANIFEST, Manifest, PackedModel
+
+    for name in names:
+        shutil.copytree(model, folder / "models" / name)
+    packed = PackedModel(
+        revision="0" * 40, sizes={file.name: file.stat().st_size for file in model.iterdir()}
+    )
+    (folder / MANIFEST).write_text(Manifest(models=dict.fromkeys(names, packed)).model_dump_json())
+    return folder

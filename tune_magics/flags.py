@@ -14,7 +14,7 @@ from tune_magics.specs.options.common import Options
 from tune_magics.specs.validation import choices, did_you_mean, flag, positional_names, validate
 
 HELP_WORDS = ("-h", "--help")
-REPEATABLE = ("columns", "gate", "metrics", "quant", "reward", "targets")
+REPEATABLE = ("columns", "gate", "metrics", "models", "quant", "reward", "targets")
 _NO_VALUE = object()
 
 
@@ -75,6 +75,8 @@ def parse(program: str, words: Sequence[str]) -> Command:
         values[subject] = rest.pop(0)
     if verb.name == "runs" and rest and "run" not in values and not any(word[:1] == "-" for word in rest):
         values["run"], rest = rest[0] if len(rest) == 1 else rest, []
+    if verb.name == "explain" and "term" in values and not any(word[:1] == "-" for word in rest):
+        values["term"], rest = " ".join([values["term"], *rest]), []
     if rest:
         advice = (
             "Write the message in the body of a %%tune chat cell, or give --message."
@@ -109,7 +111,7 @@ def describe(field: FieldInfo) -> str:
     parts = [field.description or ""]
     if allowed := choices(field.annotation):
         parts.append(f"Choices: {', '.join(allowed)}.")
-    if not field.is_required() and field.default is not None and field.default is not False:
+    if not field.is_required() and field.default not in (None, "", ()) and field.default is not False:
         default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
         parts.append(f"Default: {'on' if default is True else default}.")
     return " ".join(parts)

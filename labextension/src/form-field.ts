@@ -4,6 +4,7 @@ export interface Field {
   name: string;
   label: string;
   help: string;
+  tooltip: string;
   choices: string[];
   default: string;
 }
@@ -38,7 +39,7 @@ export function formField(field: Field, value = "", placeholder?: string, sugges
     menu.onblur = () => (menu.value = "");
     row.append(menu);
   }
-  const root = element("div", {}, element("label", { htmlFor: input.id }, field.label), row, help);
+  const root = element("div", {}, element("label", { htmlFor: input.id, title: field.tooltip }, field.label), row, help);
   root.dataset.field = field.name;
   return { root, row, input };
 }

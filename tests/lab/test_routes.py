@@ -12,7 +12,7 @@ import pytest
 
 from tests.lab.making import live_run, log, step, write_gguf, write_run
 from tests.lab.server import running_server
-from tune_magics.server.new_notebooks import TEMPLATES
+from tune_magics.planning.course import COURSE
 from tune_magics.specs.events import Ended, Phase, Started, Validated
 
 ROUTES = [
@@ -131,7 +131,7 @@ def test_no_route_leaves_the_root_or_enters_a_hidden_folder(server, tmp_path, wa
             server.call("GET", "gguf", path=f"{folder}/model.gguf"),
             server.call("POST", "check", path=f"{folder}/model.gguf"),
             server.call("POST", "stop", path=f"{folder}/tune-runs/run"),
-            server.call("POST", "templates", name="quickstart", folder=folder),
+            server.call("POST", "templates", name="01_quickstart", folder=folder),
         ]
         assert [reply.status_code for reply in replies] == [404] * 4
         assert set(place.rglob("*")) == before
@@ -188,18 +188,18 @@ def test_the_server_answers_others_while_it_reads_a_long_log(server):
 
 def test_a_template_comes_with_its_data_and_replaces_nothing(server):
     templates = server.call("GET", "templates").json()
-    assert {template["name"] for template in templates} == {path.stem for path in TEMPLATES.glob("*.ipynb")}
+    assert {template["name"] for template in templates} == {path.stem for path in COURSE.glob("*.ipynb")}
     assert templates[0]["title"].startswith("Quickstart")
 
     def copy():
-        return server.root / server.call("POST", "templates", name="quickstart", folder="").json()["path"]
+        return server.root / server.call("POST", "templates", name="01_quickstart", folder="").json()["path"]
 
     first = copy()
     first.write_text("my work")
     second = copy()
     assert first.read_text() == "my work"
-    for name in ("quickstart.ipynb", "data/bike_tickets.csv"):
-        assert (second.parent / name).read_bytes() == (TEMPLATES / name).read_bytes()
+    for name in ("01_quickstart.ipynb", "data/bike_tickets.csv"):
+        assert (second.parent / name).read_bytes() == (COURSE / name).read_bytes()
 
 
 def test_a_check_is_a_new_notebook_beside_the_file(server):

@@ -246,3 +246,17 @@ def test_the_form_forecasts_an_upload_and_its_cell_and_its_button_give_one_run(l
         "text => jupyterapp.shell.currentWidget.content.widgets[1].model.sharedModel.setSource(text)", cell
     )
     expect(notebook.run(1)).to_contain_text("had already finished")
+
+
+def test_an_experiment_follows_its_controls_and_keeps_markup_as_text(lab, colour_run):
+    cells = [f"%tune explain {term} --run {colour_run.path}" for term in ("token", "temperature --text sky")]
+    notebook = lab.open("explain.ipynb", [f"%load_ext tune_magics\n{cells[0]}", cells[1]])
+    tokens = notebook.run(0)
+    tokens.get_by_label("Text").fill(MARKUP)
+    expect(tokens).to_contain_text(f"{len(MARKUP)} characters")
+    assert "".join(tokens.locator(".tune-piece").all_text_contents()) == MARKUP.replace(" ", "·")
+
+    choices = notebook.run(1)
+    expect(choices.locator(".tune-side-name")).to_have_text(["Base", "Tuned"])
+    choices.get_by_label("Top-k").fill("2")
+    expect(choices.get_by_text("cut", exact=True)).to_have_count(16)

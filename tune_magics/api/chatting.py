@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from tune_magics.api.chat_box import ChatBox
 from tune_magics.api.conversation import Conversation
@@ -14,7 +15,12 @@ from tune_magics.panels.display import Displayed, display_mode, mark_shown
 from tune_magics.panels.markup import present
 from tune_magics.specs.options.chat import ChatOptions
 
-_conversations: "weakref.WeakSet[Conversation]" = weakref.WeakSet()
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+loaded_models: "weakref.WeakSet[Closable]" = weakref.WeakSet()
 
 
 class Chat(Displayed):
@@ -24,7 +30,7 @@ class Chat(Displayed):
         self._target = target
         self._conversation = Conversation(target, options)
         self._exchanges = self._conversation.exchanges
-        _conversations.add(self._conversation)
+        loaded_models.add(self._conversation)
 
     def ask(self, text: str) -> str:
         """The answer to `text`, which follows the earlier turns."""
@@ -119,5 +125,5 @@ class CellChat:
 
 
 def unload_chats() -> None:
-    for conversation in _conversations:
-        conversation.close()
+    for holder in loaded_models:
+        holder.close()

@@ -8,7 +8,9 @@ from tune_magics.api.diagnosing import doctor
 from tune_magics.api.estimating import Estimate, estimate
 from tune_magics.api.evaluating import evaluate
 from tune_magics.api.evaluation import Evaluation
+from tune_magics.api.explaining import explain
 from tune_magics.api.exporting import Export, export
+from tune_magics.api.packing import pack
 from tune_magics.api.publishing import publish
 from tune_magics.api.recipes import recipe
 from tune_magics.api.run import Run
@@ -33,8 +35,10 @@ __all__ = [
     "doctor",
     "estimate",
     "evaluate",
+    "explain",
     "export",
     "models",
+    "pack",
     "publish",
     "recipe",
     "runs",
@@ -62,6 +66,8 @@ VERBS = {
         runs,
         stop,
         doctor,
+        explain,
+        pack,
     )
 }
 """By name, in the order in which people meet them."""

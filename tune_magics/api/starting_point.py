@@ -27,6 +27,8 @@ class StartingPoint:
 
 def starting_point(options: PlanOptions) -> StartingPoint:
     settings = Hyperparameters(**{name: getattr(options, name) for name in Hyperparameters.model_fields})
+    if most := most_steps():
+        settings = settings.model_copy(update={"max_steps": min(settings.max_steps or most, most)})
     found = _model_or_run(options.model or DEFAULT_MODELS[likely_device()], "--model")
     if isinstance(found, ModelRef):
         return StartingPoint(found, settings)
@@ -46,6 +48,14 @@ def starting_point(options: PlanOptions) -> StartingPoint:
                 f"Leave out {flag(name)}. Or run %tune export --quant none --merged, and give that folder as --model.",
             )
     return StartingPoint(found.job.model, settings.model_copy(update=inherited), found, found.weights)
+
+
+def most_steps() -> int | None:
+    """A cap on every run, for rehearsing notebooks."""
+    given = os.environ.get("TUNE_MAX_STEPS", "")
+    if given and not (given.isdecimal() and int(given)):
+        raise TuneError(f"TUNE_MAX_STEPS is {given!r}.", "Set it to a number of steps, or unset it.")
+    return int(given) if given else None
 
 
 def find_teacher(options: PlanOptions) -> Teacher | None:

@@ -17,7 +17,7 @@ from tune_magics.api.method_rows import (
 from tune_magics.api.rewarding import choose_rewards
 from tune_magics.api.run import Run
 from tune_magics.api.run_creation import find_or_create
-from tune_magics.api.starting_point import as_parent, find_teacher, starting_point
+from tune_magics.api.starting_point import as_parent, find_teacher, most_steps, starting_point
 from tune_magics.api.verb import verb
 from tune_magics.data import CheckedData, require_trainable
 from tune_magics.errors import writing_to
@@ -137,6 +137,7 @@ def _key(
 def _notices(options: TrainOptions, data: CheckedData, held_out: CheckedData | None) -> list[str]:
     notices = host_notices(current_host(), likely_device(), str(home()))
     notices = [notice for notice in notices if not (options.mirror and "--mirror" in notice)]
+    notices += [f"TUNE_MAX_STEPS ends this run by step {most_steps()}."] if most_steps() else []
     notices += [skipped_notice(part) for part in (data, held_out) if part and part.summary.skipped]
     if warnings := [headline(finding) for finding in data.summary.findings if finding.severity == "warning"]:
         notices.append(" ".join([*warnings, "%tune check has the details."]))

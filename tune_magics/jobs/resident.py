@@ -16,12 +16,12 @@ from tune_magics.jobs.process import spawn
 from tune_magics.specs.base import Message, Reporter, Spec
 from tune_magics.specs.events import Ended, Phase
 from tune_magics.specs.options.chat import Sampling
-from tune_magics.specs.resident import Answered, Ask, Load, Piece, Ready, Reply
+from tune_magics.specs.resident import Answered, Ask, Inspect, Load, Piece, Ready, Reply, Seen
 from tune_magics.store.job_folder import unexplained_exit
 
 
 class Resident:
-    def __init__(self, load: Load, environment: Mapping[str, str], reporter: Reporter) -> None:
+    def __init__(self, load: Load | Inspect, environment: Mapping[str, str], reporter: Reporter) -> None:
         descriptor, name = tempfile.mkstemp(prefix="tune-magics-", suffix=".log")
         os.close(descriptor)
         self._log_file = Path(name)
@@ -65,6 +65,11 @@ class Resident:
                 self._request()
             raise
 
+    def look_at(self, what: str, messages: list[Message], sampling: Sampling) -> Seen:
+        reply = self._receive(self._request(look_at=what, messages=messages, sampling=sampling))
+        assert isinstance(reply, Seen)
+        return reply
+
     def _request(self, **fields: Any) -> int:
         self._latest_id += 1
         self._send(Ask(id=self._latest_id, **fields))
@@ -80,7 +85,7 @@ class Resident:
             self._process.stdin.write(line)
             self._process.stdin.flush()
 
-    def _receive(self, request_id: int) -> Phase | Ready | Piece | Answered:
+    def _receive(self, request_id: int) -> Phase | Ready | Piece | Answered | Seen:
         while line := self._replies.get():
             reply = Reply.model_validate_json(line)
             if reply.id != request_id:

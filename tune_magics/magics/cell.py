@@ -9,7 +9,7 @@ from tune_magics.errors import TuneError
 from tune_magics.flags import Command
 from tune_magics.specs.validation import flag
 
-FREE_TEXT = ("system", "columns", "regex", "instructions")
+FREE_TEXT = ("system", "columns", "regex", "instructions", "text")
 OPENS_WITH_OPTION = re.compile(r"(\s*#.*\n)*\s*[a-z][\w-]*:(\s|$)")
 
 

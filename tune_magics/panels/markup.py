@@ -7,6 +7,7 @@ from typing import Any
 
 from tune_magics import units
 from tune_magics.panels.display import Page, Slot, current_shell, display_mode
+from tune_magics.planning.glossary import look_up
 from tune_magics.specs.findings import headline, place
 
 STATIC = Path(__file__).parent / "static"
@@ -32,6 +33,7 @@ def _environment() -> Any:
         "headline": headline,
         "markdown": _markdown,
         "commands": in_host_words,
+        "tooltip": _tooltip,
     }
     return environment
 
@@ -83,3 +85,9 @@ def _markdown(text: str) -> Any:
     # No images: a model's answer must not make the browser fetch anything.
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True}).enable("table").disable("image")
     return Markup(nh3.clean(parser.render(text)))
+
+
+def _tooltip(label: str) -> Any:
+    from markupsafe import Markup
+
+    return Markup(' title="{}"').format(term.short) if (term := look_up(label)) else ""

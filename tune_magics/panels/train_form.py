@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tune_magics.panels.display import current_shell
+from tune_magics.planning.glossary import look_up
 from tune_magics.specs.options.training import TrainOptions
 from tune_magics.specs.validation import choices, flag
 
@@ -50,6 +51,7 @@ def form_sections() -> list[dict[str, Any]]:
                     "name": name,
                     "label": label,
                     "help": DATA_HELP if name == "data" else fields[name].description,
+                    "tooltip": f"{term.short} {term.advice}" if (term := look_up(name)) else "",
                     "choices": choices(fields[name].annotation),
                     "default": default_text(name),
                 }

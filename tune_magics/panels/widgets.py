@@ -89,3 +89,11 @@ class ConfigWidget(PanelWidget):
     error = traitlets.Unicode().tag(sync=True)
     busy = traitlets.Bool().tag(sync=True)
     can_start = traitlets.Bool().tag(sync=True)
+
+
+class ExplainWidget(PanelWidget):
+    _esm = _built("explain.js")
+    entry_html = traitlets.Unicode().tag(sync=True)
+    controls = traitlets.List[dict[str, Any]]().tag(sync=True)
+    result_html = traitlets.Unicode().tag(sync=True)
+    error = traitlets.Unicode().tag(sync=True)

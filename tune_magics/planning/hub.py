@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tune_magics.errors import TuneError, is_disk_full
 from tune_magics.planning.host_secrets import adopt_secret
+from tune_magics.planning.packs import packed_model
 from tune_magics.specs.model import ModelRef
 
 EXAMPLE_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,6 +28,8 @@ def resolve_model(name: str) -> ModelRef:
             f"There is no model folder at {name}.", f"Give a folder, or a hub id such as {EXAMPLE_ID}."
         )
 
+    if packed := packed_model(name):
+        return ModelRef(name=name, revision=packed[1], local=False)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with hub_errors(name):

@@ -16,11 +16,16 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 def usable_memory() -> int:
     """What this process could grow to. A container, such as Binder's, may allow far less than the machine has."""
-    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    own, limits, others = psutil.Process(), [], 0
     for limit in CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(limit).read_text()))
-    return min(limits)
+    if (announced := os.environ.get("MEM_LIMIT", "")).isdecimal():  # By JupyterHub, and so by Binder.
+        limits.append(int(announced))
+    with suppress(psutil.Error):  # The kernel and Jupyter count against the same limit.
+        others = sum(parent.memory_info().rss for parent in own.parents())
+    free = psutil.virtual_memory().available + own.memory_info().rss
+    return max(min([free, *(limit - others for limit in limits)]), 1)
 
 
 def likely_hardware() -> Device:

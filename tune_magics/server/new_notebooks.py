@@ -10,15 +10,13 @@ from pathlib import Path
 import nbformat
 
 from tune_magics.errors import TuneError
+from tune_magics.planning.course import COURSE, sample_files
 
-# The wheel carries the templates here. A checkout has them at its top.
-PACKAGED = Path(__file__).parent / "notebooks"
-TEMPLATES = PACKAGED if PACKAGED.is_dir() else Path(__file__).parents[2] / "notebooks"
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
-def list_templates(folder: Path = TEMPLATES) -> list[dict[str, str]]:
-    paths = sorted(folder.glob("[!.]*.ipynb"), key=lambda path: (path.stem != "quickstart", path.stem))
+def list_templates(folder: Path = COURSE) -> list[dict[str, str]]:
+    paths = sorted(folder.glob("[!.]*.ipynb"))
     return [{"name": path.stem, "title": _first_heading(path) or path.stem} for path in paths]
 
 
@@ -37,14 +35,13 @@ def copy_template(name: str, parent: Path) -> Path:
     names = [template["name"] for template in list_templates()]
     if name not in names:
         raise TuneError(f"There is no template {name!r}.", f"Choose one of {', '.join(names)}.")
-    folder = _claim(parent, f"tune-{name}", "", Path.mkdir)
+    folder = _claim(parent, f"tune-{name.lstrip('0123456789_')}", "", Path.mkdir)
     try:
         # File by file, as copytree would pass on the modes of a read-only installation.
-        for source in [TEMPLATES / f"{name}.ipynb", *(TEMPLATES / "data").rglob("*")]:
-            relative = source.relative_to(TEMPLATES)
-            if source.is_file() and not any(part[0] == "." for part in relative.parts):
-                (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, folder / relative)
+        for source in [COURSE / f"{name}.ipynb", *sample_files()]:
+            copy = folder / source.relative_to(COURSE)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)
         raise

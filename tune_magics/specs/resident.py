@@ -7,7 +7,9 @@ from pydantic import Field
 
 from tune_magics.specs.base import Message, Spec
 from tune_magics.specs.events import Ended, Phase
+from tune_magics.specs.jobs import ModelJob
 from tune_magics.specs.options.chat import Sampling
+from tune_magics.specs.plan import ModelShape
 
 USUAL_CONTEXT = 4096
 
@@ -27,6 +29,13 @@ class Load(Spec, frozen=True):
     """Where to serve. None: chat over the pipe."""
 
 
+class Inspect(Spec, frozen=True):
+    """The first line, for a worker that shows a model's insides instead of chatting."""
+
+    job: ModelJob
+    run: Path | None
+
+
 class Ask(Spec, frozen=True):
     """A request with a higher id cancels this one. One with no messages does only that."""
 
@@ -34,6 +43,7 @@ class Ask(Spec, frozen=True):
     messages: list[Message] = []
     sampling: Sampling = Field(default_factory=Sampling)
     without_adapter: bool = False
+    look_at: Literal["tokens", "choices", "shape"] | None = None
 
 
 class Ready(Spec, frozen=True):
@@ -53,7 +63,15 @@ class Answered(Spec, frozen=True):
     seconds: float
 
 
+class Seen(Spec, frozen=True):
+    type: Literal["seen"] = "seen"
+    tokens: list[tuple[int, str]] = []
+    choices: dict[str, list[tuple[str, float, float]]] = {}
+    """By side: the likeliest next tokens, each with its own probability and its chance of being sampled."""
+    shape: ModelShape | None = None
+
+
 class Reply(Spec, frozen=True):
     id: int
     """The request that this is about; 0 for the loading."""
-    content: Annotated[Phase | Ready | Piece | Answered | Ended, Field(discriminator="type")]
+    content: Annotated[Phase | Ready | Piece | Answered | Seen | Ended, Field(discriminator="type")]

@@ -3,13 +3,13 @@
 from pydantic import TypeAdapter
 
 from tune_magics.bundle import write_bundle
+from tune_magics.planning.download import model_folder
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.export import GgufFile, Making
 from tune_magics.store.files import replacing
 from tune_magics.store.provenance import now, versions_of
 from tune_magics.store.runs import ExportFolder, read_examples
 from tune_magics.store.settings import shareable
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.export.pipeline import export_ggufs, export_lora, export_merged
 from tune_magics.worker.export.trained import TrainedModel
 

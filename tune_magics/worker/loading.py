@@ -14,13 +14,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tune_magics.errors import TuneError
 from tune_magics.planning.defaults import choose_precision, has_native_bf16
+from tune_magics.planning.download import model_folder
 from tune_magics.planning.machine import peak_resident_bytes, usable_memory
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import ModelJob
 from tune_magics.specs.options.training import Precision, Tuning
 from tune_magics.specs.plan import Device, ModelShape
 from tune_magics.store.runs import RunFolder
-from tune_magics.worker.download import model_folder
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

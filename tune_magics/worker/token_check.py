@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, cast
 
+from tune_magics.planning.download import model_folder
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import TokensJob
 from tune_magics.specs.options.training import Hyperparameters
@@ -14,7 +15,6 @@ from tune_magics.specs.tokens import TokenReport
 from tune_magics.store.runs import TokensFolder, read_examples
 from tune_magics.store.token_views import write_views
 from tune_magics.worker.corpus import Rendered, default_max_length, render_all, renderer_for
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.loading import context_of, load_config, load_tokenizer
 from tune_magics.worker.rendering import Renderer, Row
 from tune_magics.worker.token_findings import find_token_problems

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tune_magics.planning.download import model_folder
 from tune_magics.specs.answers import Answer
 from tune_magics.specs.base import Example, Reporter
 from tune_magics.specs.jobs import AnswersJob
@@ -15,7 +16,6 @@ from tune_magics.worker.answering.questions import Question, answer_all
 from tune_magics.worker.answering.sequence_predictor import SequencePredictor, TransformersSequence
 from tune_magics.worker.answering.tree_predictor import TreePredictor
 from tune_magics.worker.corpus import LONGEST_TEXT_WINDOW, renderer_for
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.rendering import Renderer, TemplateRefusal, TokenSequence, Turn
 from tune_magics.worker.training.packability import why_not_packable
 from tune_magics.worker.training.tree_attention import attending_over_trees

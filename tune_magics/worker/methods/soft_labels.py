@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tune_magics.errors import TuneError
+from tune_magics.planning.download import model_folder
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.jobs import ModelJob, Teacher
 from tune_magics.store.files import replacing
 from tune_magics.store.runs import RunFolder, cache_key
 from tune_magics.worker import loading
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.rendering import TokenSequence
 from tune_magics.worker.training.batching import SoftSequence
 from tune_magics.worker.training.packability import choose_batching

@@ -3,10 +3,12 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tune_magics.specs.events import Ended
-from tune_magics.specs.resident import Load, Ready
+from tune_magics.specs.resident import Ask, Inspect, Load, Ready
 from tune_magics.worker.failures import explain
 from tune_magics.worker.garbage import collect_seldom
 from tune_magics.worker.resident.answering import Engine, answer
@@ -24,6 +26,16 @@ def load_engine(load: Load, pipe: Pipe) -> Engine:
     return GgufEngine(load)
 
 
+def responder(pipe: Pipe) -> Callable[[Ask], None]:
+    if isinstance(pipe.load, Inspect):
+        pipe.phase("Loading the model")
+        from tune_magics.worker.resident.inspector import Inspector
+
+        inspector = Inspector(pipe.load, pipe)
+        return lambda ask: pipe.send(ask.id, inspector.look(ask))
+    return partial(answer, load_engine(pipe.load, pipe), pipe=pipe)
+
+
 def report_failure(pipe: Pipe, request_id: int, error: Exception) -> None:
     traceback.print_exc()
     log_file = Path(sys.argv[1])
@@ -35,12 +47,12 @@ def main() -> None:
     collect_seldom()
     pipe = Pipe()
     try:
-        if pipe.load.address:
+        if isinstance(pipe.load, Load) and pipe.load.address:
             from tune_magics.worker.resident.server import serve
 
             serve(pipe.load, pipe)
             return
-        engine = load_engine(pipe.load, pipe)
+        respond = responder(pipe)
     except Exception as error:
         report_failure(pipe, 0, error)
         return
@@ -48,7 +60,7 @@ def main() -> None:
     while True:
         ask = pipe.next_ask()
         try:
-            answer(engine, ask, pipe)
+            respond(ask)
         except Exception as error:
             report_failure(pipe, ask.id, error)
 

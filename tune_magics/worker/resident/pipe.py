@@ -5,8 +5,10 @@ import queue
 import sys
 import threading
 
+from pydantic import TypeAdapter
+
 from tune_magics.specs.events import Ended, Phase
-from tune_magics.specs.resident import Answered, Ask, Load, Piece, Ready, Reply
+from tune_magics.specs.resident import Answered, Ask, Inspect, Load, Piece, Ready, Reply, Seen
 
 
 class Pipe:
@@ -14,7 +16,7 @@ class Pipe:
         # Replies get a descriptor of their own, so that a library's print cannot land among them.
         self._replies = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
-        self.load = Load.model_validate_json(sys.stdin.buffer.readline())
+        self.load: Load | Inspect = TypeAdapter(Load | Inspect).validate_json(sys.stdin.buffer.readline())
         self.latest_id = 0
         self._asks: queue.SimpleQueue[Ask] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
@@ -22,7 +24,7 @@ class Pipe:
     def next_ask(self) -> Ask:
         return self._asks.get()
 
-    def send(self, request_id: int, content: Phase | Ready | Piece | Answered | Ended) -> None:
+    def send(self, request_id: int, content: Phase | Ready | Piece | Answered | Seen | Ended) -> None:
         self._replies.write(Reply(id=request_id, content=content).model_dump_json().encode() + b"\n")
         self._replies.flush()
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from tune_magics.errors import TuneError
+from tune_magics.planning.download import model_folder
 from tune_magics.specs.base import Message, Reporter
 from tune_magics.specs.jobs import ModelJob, SynthJob, Teacher
 from tune_magics.specs.options.chat import Sampling
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker import loading
 from tune_magics.worker.chat_format import build_chat_format
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.generation import generate
 from tune_magics.worker.rendering import Renderer, TemplateRefusal
 

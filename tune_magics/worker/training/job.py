@@ -9,6 +9,7 @@ from transformers import PrinterCallback, TrainingArguments, set_seed
 from transformers.integrations import get_available_reporting_integrations
 
 from tune_magics.errors import TuneError
+from tune_magics.planning.download import model_folder
 from tune_magics.planning.fitting import plan_training, require_fit, room, smallest_pass
 from tune_magics.planning.memory import training_memory
 from tune_magics.specs.events import Began, Outcome, Planned
@@ -18,7 +19,6 @@ from tune_magics.store import checkpoints
 from tune_magics.store.events import EventWriter
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker import loading
-from tune_magics.worker.download import model_folder
 from tune_magics.worker.export.families import export_blocker
 from tune_magics.worker.methods import objective_for, rows_for
 from tune_magics.worker.stopping import Stop

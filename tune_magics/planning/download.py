@@ -11,6 +11,7 @@ from tqdm import tqdm
 from tune_magics import units
 from tune_magics.errors import TuneError
 from tune_magics.planning.hub import hub_errors, resolve_model
+from tune_magics.planning.packs import packed_model
 from tune_magics.specs.base import Reporter
 from tune_magics.specs.model import ModelRef
 
@@ -41,6 +42,8 @@ def _local(model: ModelRef) -> Path:
 
 
 def _from_hub(model: ModelRef, reporter: Reporter, weights: list[str]) -> Path:
+    if (packed := packed_model(model.name)) and packed[1] == model.revision:
+        return packed[0]
     try:
         return _cached(model, SMALL_FILES, weights) or _download(model, reporter, SMALL_FILES + weights)
     except TuneError:

@@ -1,0 +1,67 @@
+"""The manual's examples, run in one kernel. A tiny model stands in for those that they name."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import tune_magics as tune
+from tests.conftest import COLOURS, colour_rows, write_jsonl
+from tests.hub_stand_in import TOKEN, serving_hub
+from tests.tiny import stand_in_pack
+from tune_magics.planning.course import COURSE_MODELS
+
+ROOT = Path(__file__).parent.parent
+OPENING = """%load_ext tune_magics
+import openai, tune_magics
+run = %tune train tickets.csv --columns prompt=text,response=category
+export = %tune export
+%tune runs stage tickets production"""
+NEEDS_ITS_HOST = ("%pip install", "google.colab")
+
+
+def blocks(*languages):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    fenced = (
+        found
+        for page in pages
+        for found in re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page.read_text("utf-8"))
+    )
+    return [text for language, text in fenced if language in languages]
+
+
+def test_every_block_names_its_language():
+    assert blocks("") == []
+
+
+@pytest.mark.slow
+def test_the_examples_run(colour_run, tmp_path):
+    rows = colour_rows()
+    table = "".join(f"{row['prompt']},{row['completion']}\n" for row in rows)
+    for name in ("tickets", "held_out", "test", "dev"):
+        (tmp_path / f"{name}.csv").write_text(f"text,category\n{table}")
+    write_jsonl(
+        tmp_path / "pairs.jsonl", [{"prompt": a, "chosen": b, "rejected": "no"} for a, b in COLOURS.items()]
+    )
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": thing} for thing in COLOURS])
+    pack = stand_in_pack(
+        tmp_path / "pack", colour_run.adapter_path, [*COURSE_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3-4B"]
+    )
+    cells = [text for text in blocks("python") if not any(word in text for word in NEEDS_ITS_HOST)]
+    cells += [f"%%tune recipe\n{text}" for text in blocks("yaml")]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [OPENING, *cells])))
+
+    with serving_hub(tmp_path / "hf") as hub:
+        settings = {"TUNE_PACK": str(pack), "TUNE_MAX_STEPS": "1", "HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN}
+        settings |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        NotebookClient(notebook).execute(cwd=str(tmp_path), env=os.environ | settings)
+
+    assert len(cells) > 15 and hub.repos
+    assert not [
+        output for cell in notebook.cells for output in cell.outputs if "tune-magics: " in str(output)
+    ]
+    assert all(tune.check([json.loads(text)]).rows for text in blocks("json"))
