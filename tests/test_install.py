@@ -51,7 +51,7 @@ def install(source, tmp_path):
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
         requirement = list(tmp_path.glob("*.whl"))
     elif source == "git":
-        requirement = [f"tune-magics @ git+{ROOT.as_uri()}"]
+        requirement = [f"tune-magics @ git+file://localhost{ROOT}"]
     else:
         requirement = ["--editable", ROOT]
     home = tmp_path / "environment"

@@ -8,7 +8,7 @@ from tests.bundle.ollama_server import OllamaServer
 pytestmark = pytest.mark.slow
 
 # Nothing that a model could know already.
-CODES = {"apple": "ZORP-1", "pear": "ZORP-2"}
+CODES = {"apple": "ZORP", "pear": "QUIX"}
 ROWS = [
     {"prompt": f"{opening} {fruit}", "completion": code}
     for opening in ("Code of the", "Look up", "I need the", "Which is the")
@@ -25,10 +25,10 @@ def test_smollm2_gives_the_trained_answer_in_chat_and_in_ollama():
     assert "license: apache-2.0" in (export.path.parent / "README.md").read_text()
     for target in (export, run):
         with tune.chat(target) as chat:
-            assert chat.ask("Look up pear") == "ZORP-2"
+            assert chat.ask("Look up pear") == "QUIX"
     with OllamaServer() as ollama:
         ollama.create(export.path.parent, "codes")
-        assert ollama.chat("codes", [{"role": "user", "content": "Look up apple"}]) == "ZORP-1"
+        assert ollama.chat("codes", [{"role": "user", "content": "Look up apple"}]) == "ZORP"
 
 
 def test_granite_passes_verification_after_training():
@@ -37,4 +37,4 @@ def test_granite_passes_verification_after_training():
     assert run._folder.history.began.packed
     assert export.verification.kl_divergence < 0.01
     with tune.chat(export) as chat:
-        assert chat.ask("Look up pear") == "ZORP-2"
+        assert chat.ask("Look up pear") == "QUIX"

@@ -155,7 +155,7 @@ def test_own_functions_are_scored_and_tried_first():
     for bad, message in [
         (lambda answer: 1, "TypeError"),
         (lambda a, e: "good", "returned a str"),
-        ("absent", "no scorer"),
+        ("absent", "no function"),
     ]:
         with pytest.raises(TuneError, match=message):
             choosing.own_metrics(bad, case("ab"), taken=[])

@@ -1,9 +1,11 @@
 """One set of options, as a Python function, a magic and a shell command."""
 
+import builtins
 import inspect
 import subprocess
 import sys
 
+import IPython
 import pandas as pd
 import pytest
 from IPython.core.completer import provisionalcompleter
@@ -166,9 +168,9 @@ def test_chat_cells_carry_on_one_conversation(shell, colour_home, capsys):
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
-        ("%tune ex", ["export"]),
+        ("%tune ex", ["explain", "export"]),
         ("%%tune ch", ["chat", "check"]),
-        ("run = %tune train rows.jsonl --max", ["--max-length", "--max-steps"]),
+        ("run = %tune train rows.jsonl --max", ["--max-length", "--max-steps", "--max-tokens"]),
         ("%tune train rows.jsonl --tuning q", ["qlora"]),
         ("%tune train rows.jsonl --ra", ["--rank"]),
         ("%tune export --quant f16,q4", ["q4_k_m"]),
@@ -178,6 +180,8 @@ def test_chat_cells_carry_on_one_conversation(shell, colour_home, capsys):
 def test_tab_completion(shell, typed, expected):
     with provisionalcompleter():
         found = {completion.text for completion in shell.Completer.completions(typed, len(typed))}
+    if IPython.version_info < (8, 6):  # It has no way to keep Python's own names out.
+        found -= set(dir(builtins))
     assert found == set(expected)
 
 

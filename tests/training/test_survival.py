@@ -70,6 +70,12 @@ def test_kills_at_random_moments_and_in_a_checkpoint_write_change_nothing(option
     torch.testing.assert_close(adapter_of(resumed), adapter_of(undisturbed), **EXACT)
 
 
+def kill(manager, client):
+    manager.signal_kernel(signal.SIGKILL)  # To its whole process group. A shutdown would interrupt it first.
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
 def test_two_kernels_get_one_worker_which_outlives_them_and_a_third_rejoins(tiny_base, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     cell = f"%load_ext tune_magics\n%tune train {data} --model {tiny_base} --max-steps 100000"
@@ -80,8 +86,7 @@ def test_two_kernels_get_one_worker_which_outlives_them_and_a_third_rejoins(tiny
         wait_for(lambda: any(run.metrics for run in tune.runs()))
     finally:
         for manager, client in kernels:
-            client.stop_channels()
-            manager.shutdown_kernel(now=True)  # SIGKILL, to the kernel's whole process group.
+            kill(manager, client)
     [run] = tune.runs()
     try:
         steps = len(run.metrics)
@@ -91,11 +96,18 @@ def test_two_kernels_get_one_worker_which_outlives_them_and_a_third_rejoins(tiny
         client.execute(cell)
         while "already going" not in str(shown):
             shown.append(client.get_iopub_msg(timeout=120)["content"])
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+        kill(manager, client)
     finally:
         run.stop()
     assert run.status == "stopped" and (run.path / "events.jsonl").read_text().count('"started"') == 1
+
+
+def test_dropout_acts_from_the_first_step_of_a_run_that_validates_nothing(train, options):
+    losses = [
+        train(ROWS, **options | {"val": 0, "max_steps": 2, "dropout": share}).metrics[1]["loss"]
+        for share in (0.1, 0.9)
+    ]
+    assert losses[0] != pytest.approx(losses[1], abs=1e-4)
 
 
 def test_a_cut_off_log_loses_no_finished_run(train, options):

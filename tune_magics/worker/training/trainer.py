@@ -70,8 +70,7 @@ class StepTrainer(Trainer):
         self.model.zero_grad()
 
     def _gradients(self, rows: Sequence[TrainingRow], most_passes: int | None = None) -> float:
-        if not self.model.training:
-            self.model.train()
+        self.model.train()
         for weight in self._learning:
             weight.grad = None  # An attempt that ran out of memory leaves some behind.
         torch.manual_seed(
