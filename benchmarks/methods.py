@@ -14,7 +14,7 @@ from pathlib import Path
 import tune_magics
 
 MODEL, TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-TRAINED, HELD_OUT = 160, 64
+TRAINED, HELD_OUT = 64, 48
 PREFERENCE = ("dpo", "orpo", "simpo", "kto")
 
 
@@ -24,7 +24,7 @@ def task(method: str, folder: Path) -> tuple[list, list, dict]:
         sums = chance.sample([(a, b) for a in range(1, 13) for b in range(1, 13)], 144)
         rows = [{"prompt": f"What is {a} + {b}?", "completion": str(a + b)} for a, b in sums]
         options = {"reward": "exact,contains", "system": "Answer with the number only.", "max_tokens": 8}
-        return rows[48:], rows[:48], options | {"batch_size": 4, "max_steps": 16}
+        return rows[48:], rows[:48], options | {"batch_size": 2, "max_steps": 16}
     stored = json.loads((folder / "rasbt_preference.json").read_bytes())
     pairs = [
         {
@@ -36,7 +36,9 @@ def task(method: str, folder: Path) -> tuple[list, list, dict]:
         if row["chosen"] != row["rejected"]
     ]
     pairs = chance.sample(pairs, TRAINED + HELD_OUT)
-    options = {"batch_size": 8, "epochs": 1} | ({"teacher": TEACHER} if method == "distill" else {})
+    options = {"system": "Answer.", "batch_size": 4, "epochs": 1} | (
+        {"teacher": TEACHER} if method == "distill" else {}
+    )
     return pairs[HELD_OUT:], pairs[:HELD_OUT], options
 
 

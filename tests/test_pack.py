@@ -62,7 +62,8 @@ def test_a_folder_with_other_things_is_left_alone(tmp_path):
 
 @pytest.mark.slow
 def test_wheels_are_built_from_this_installation(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_NO_DEPS", "1")  # The rest is a gigabyte.
+    popen = subprocess.Popen  # The dependencies are left out: they are a gigabyte.
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **rest: popen([*command, "--no-deps"], **rest))
     folder = tune.pack(tmp_path / "class", wheels=True).path
     assert sorted(path.name.split("-")[0] for path in folder.glob("wheels/*")) == [
         "jupyterlab",

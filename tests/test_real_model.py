@@ -1,9 +1,11 @@
 """The main job on real weights, through to Ollama."""
 
 import pytest
+from transformers import AutoTokenizer
 
 import tune_magics as tune
 from tests.bundle.ollama_server import OllamaServer
+from tests.export.test_tokenizers import assert_same_tokens
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +16,7 @@ ROWS = [
     for opening in ("Code of the", "Look up", "I need the", "Which is the")
     for fruit, code in CODES.items()
 ]
-OPTIONS = {"system": "Give the code.", "max_steps": 20, "batch_size": 4, "val": 0}
+OPTIONS = {"system": "Give the code.", "max_steps": 20, "batch_size": 4, "val": 0, "probes": []}
 
 
 def test_smollm2_gives_the_trained_answer_in_chat_and_in_ollama():
@@ -32,9 +34,10 @@ def test_smollm2_gives_the_trained_answer_in_chat_and_in_ollama():
 
 
 def test_granite_passes_verification_after_training():
-    run = tune.train(ROWS, model="ibm-granite/granite-4.0-350m", **OPTIONS)
+    run = tune.train(ROWS, model="ibm-granite/granite-4.0-350m", **OPTIONS | {"max_steps": 10})
     export = tune.export(run, quant="q8_0")
     assert run._folder.history.began.packed
     assert export.verification.kl_divergence < 0.01
+    assert_same_tokens(export.path, AutoTokenizer.from_pretrained(run.adapter_path))
     with tune.chat(export) as chat:
         assert chat.ask("Look up pear") == "QUIX"

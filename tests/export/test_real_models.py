@@ -28,9 +28,8 @@ def download(name, weights=True):
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
-def test_a_trained_model_passes_verification_and_gives_the_trained_answer(name, tmp_path, notes):
-    base = download(name)
+def test_a_trained_model_passes_verification_and_gives_the_trained_answer(tmp_path, notes):
+    base = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert export_blocker(base) is None
     tokenizer = AutoTokenizer.from_pretrained(base)
     cases = chat_cases(tokenizer, tokenizer.eos_token_id, PAIRS)

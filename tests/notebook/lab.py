@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.conftest import missing
 
-PATIENCE_MS = int(os.environ.get("TUNE_TEST_PATIENCE", 240)) * 1000
+PATIENCE_MS = 150_000
 QUIET_BROWSER = [
     "--disable-background-networking",
     "--disable-component-update",

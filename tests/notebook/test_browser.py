@@ -79,34 +79,39 @@ def following(name):
     return f"import tune_magics\nrun = next(run for run in tune_magics.runs() if run.id == {name!r})\n"
 
 
-@pytest.mark.parametrize("last_line", ["run", "run.wait();"], ids=["background", "blocking"])
-def test_a_reloaded_page_gets_the_whole_curve_and_goes_on(lab, last_line, request):
-    if last_line != "run":  # Only over a subshell does a busy kernel tell a new page about its widgets.
-        setting = (
-            lab.root / ".jupyter/settings/@jupyterlab/apputils-extension/kernels-settings.jupyterlab-settings"
-        )
-        setting.parent.mkdir(exist_ok=True)
-        setting.write_text(json.dumps({"commsOverSubshells": "perCommTarget"}))
-        request.addfinalizer(setting.unlink)
-    name = f"reloaded-{len(last_line)}"
-    with WrittenRun(lab.root / "tune-runs" / name, planned=2000).alive() as run:
-        run.take(1000)
-        notebook = lab.open(f"{name}.ipynb", [following(name) + last_line])
-        panel = notebook.run(0).locator('[data-tune-panel="train"]')
-        chart = panel.locator(".tune-chart").first
-        expect(chart).to_have_attribute("data-points", "1000")
-        run.take(10)
-        expect(chart).to_have_attribute("data-points", "1010")
+def reloaded(lab, run, last_line):
+    run.take(1000)
+    notebook = lab.open(f"{run.folder.id}.ipynb", [following(run.folder.id) + last_line])
+    panel = notebook.run(0).locator('[data-tune-panel="train"]')
+    chart = panel.locator(".tune-chart").first
+    expect(chart).to_have_attribute("data-points", "1000")
+    run.take(10)
+    expect(chart).to_have_attribute("data-points", "1010")
+    notebook.save()
+    notebook.page.reload()
+    run.take(10)
+    return panel, chart
 
-        notebook.save()
-        notebook.page.reload()
-        run.take(10)
+
+def test_a_reloaded_page_gets_the_whole_curve_and_goes_on(lab):
+    with WrittenRun(lab.root / "tune-runs" / "reloaded", planned=2000).alive() as run:
+        panel, chart = reloaded(lab, run, "run")
         expect(chart).to_have_attribute("data-points", "1020")
         panel.get_by_role("button", name="Stop").click()
         expect(panel).to_contain_text("Saving and stopping")
         assert run.folder.stop_file.exists()
         run.write(Ended(status="stopped"))
     expect(panel.locator(".tune-header .tune-badge")).to_have_text("stopped")
+
+
+def test_while_a_cell_waits_a_reloaded_page_follows_the_status_bar_and_then_gets_the_curve(lab):
+    """A busy kernel cannot tell a new page about its widgets."""
+    with WrittenRun(lab.root / "tune-runs" / "waited-for", planned=2000).alive() as run:
+        panel, chart = reloaded(lab, run, "run.wait();")
+        expect(panel.page.get_by_role("button", name="waited-for: 51%")).to_be_visible()
+        run.write(Ended(status="succeeded"))
+    expect(chart).to_have_attribute("data-points", "1020")
+    expect(panel.locator(".tune-header .tune-badge")).to_have_text("succeeded")
 
 
 def test_where_no_click_can_arrive_the_curve_still_grows_and_the_panel_says_to_interrupt(lab):

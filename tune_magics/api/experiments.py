@@ -11,6 +11,7 @@ from tune_magics.panels.live import Live
 from tune_magics.panels.markup import fragment
 from tune_magics.planning.hub import hub_environment
 from tune_magics.planning.memory import trainable_parameters
+from tune_magics.specs.base import Message
 from tune_magics.specs.options.chat import Sampling
 from tune_magics.specs.options.teaching import Dials
 from tune_magics.specs.options.training import Hyperparameters
@@ -69,7 +70,7 @@ class Experiment:
         """For the `experiment` templates."""
         values = {"look_at": self._look_at, "dials": self.dials, "model": self._subject.job.model.public_name}
         if self._shape is None:
-            messages = [
+            messages: list[Message] = [
                 {"role": "user", "content": self.dials.text},
                 {"role": "assistant", "content": self.dials.begun},
             ]

@@ -44,7 +44,7 @@ def build_wheels(folder: Path, reporter: Reporter) -> None:
                 pip.kill()
         if pip.returncode:
             errors = [
-                line for line in log.read_text(errors="replace").splitlines() if line.startswith("ERROR")
+                line for line in log.read_text(errors="replace").splitlines() if "error" in line.lower()
             ]
             raise TuneError(
                 f"pip could not collect the wheels. {mask(' '.join(errors[-2:]))}",

@@ -1,10 +1,15 @@
 """The options of `explain` and `pack`."""
 
+import os
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from tune_magics.specs.options.common import Options, UserPath, comma_list, path_as_text
+
+
+def _paths(value: Any) -> Any:
+    return [value] if isinstance(value, os.PathLike) else comma_list(value)
 
 
 class Dials(Options, frozen=True):
@@ -38,7 +43,7 @@ class PackOptions(Options, frozen=True):
     """The folder to make, add to or verify."""
     models: Annotated[tuple[str, ...], BeforeValidator(comma_list)] = ()
     """More hub models, besides the two that the notebooks use."""
-    data: Annotated[tuple[UserPath, ...], BeforeValidator(comma_list)] = ()
+    data: Annotated[tuple[UserPath, ...], BeforeValidator(_paths)] = ()
     """Files or folders of your own to add to its data."""
     wheels: bool = False
     """Also the wheels of tune-magics, JupyterLab and all that they need, for machines like this one."""

@@ -23,7 +23,7 @@ SHOWN_CHOICES = 10
 class Inspector:
     def __init__(self, subject: Inspect, reporter: Reporter) -> None:
         self._job, self._reporter = subject.job, reporter
-        self._run = run = subject.run and RunFolder(subject.run)
+        self._run = run = RunFolder(subject.run) if subject.run else None
         self._base = model_folder(subject.job.model, reporter, weights=False)
         self._tokenizer = loading.load_tokenizer(run.weights if run else self._base, self._job)
         self._renderer = Renderer(
