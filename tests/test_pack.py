@@ -45,7 +45,7 @@ def test_damage_is_named_and_an_edited_notebook_is_kept(packed):
     assert Path("01_quickstart.ipynb").read_text() == "mine"
 
     weights = Path("models/acme/extra/model.safetensors")
-    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"!")
     for repacking in ({"verify": True}, {}):
         with pytest.raises(tune.TuneError, match=r"extra/model\.safetensors"):
             tune.pack(".", **repacking)

@@ -192,3 +192,8 @@ def test_the_shell_command_fails_with_a_message_and_no_traceback(tmp_path, capsy
         "imatrix": False,
         "quant": "f16,q8_0",
     }
+
+
+def test_a_variable_of_other_things_does_not_hide_a_run_of_its_name(shell, colour_run, colour_home):
+    shell.user_ns["colours"] = ["blue", "green"]
+    assert result_of(shell, "%tune runs show colours")[0].id == colour_run.id

@@ -51,7 +51,7 @@ def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
             option == "scorer" and value in variables
         ):
             values[option] = variables[value]
-        elif option in ("data", "val", "run", "target", "teacher") and value in variables:
+        elif option in ("data", "val") and value in variables:
             # A file wins over a variable that only holds text. A folder named data does not hide a DataFrame.
             held = variables[value]
             if not callable(held) and not (isinstance(held, str | Path) and Path(value).exists()):
