@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tune_magics.api.exporting import Export
 from tune_magics.api.run import Run
 from tune_magics.errors import TuneError
 from tune_magics.flags import Command
@@ -47,9 +48,11 @@ def with_variables(command: Command, variables: Mapping[str, Any]) -> Command:
                 values[option] = None
         elif value[:1] + value[-1:] == "{}" and value[1:-1] in variables and option != "system":
             mistakes.append(f"{flag(option)}: write ${value[1:-1]} for the variable, in place of {value}.")
-        elif (option == "model" and isinstance(variables.get(value), Run)) or (
-            option == "scorer" and value in variables
+        elif option in ("model", "run", "target", "teacher") and isinstance(
+            variables.get(value), Run | Export
         ):
+            values[option] = variables[value]  # Any other variable must not hide a run of the same name.
+        elif option == "scorer" and value in variables:
             values[option] = variables[value]
         elif option in ("data", "val") and value in variables:
             # A file wins over a variable that only holds text. A folder named data does not hide a DataFrame.

@@ -51,7 +51,7 @@ class Grpo(TrlObjective):
         self.trl.current_gradient_accumulation_steps = 1
         self._rewards = rewards
         self._max_tokens = sampled_tokens(settings, setup.rows.sizes().longest_answer)
-        self._idle_steps = 0
+        self._idle_steps = self._step_tokens = 0
 
     def passes(self, rows: Sequence[TrainingRow], budget: int) -> list[Pass]:
         settings = self.setup.job.settings
@@ -70,12 +70,16 @@ class Grpo(TrlObjective):
             for attempt in group:
                 attempt.advantage = (attempt.reward - mean) / (spread + 1e-4) if spread else 0.0
         self._describe(groups)
+        self._step_tokens = sum(len(attempt.prompt) + len(attempt.answer) for attempt in attempts)
 
         # An answer with no advantage has no gradient, so it need not go through the model.
         useful = [attempt for attempt in attempts if attempt.advantage]
         tokens = sum(len(attempt.answer) for attempt in attempts)
         lengths = [len(attempt.prompt) + len(attempt.answer) for attempt in useful]
         return [partial(self._loss, part, tokens) for part in padded_groups(useful, lengths, budget)]
+
+    def tokens_in(self, rows: Sequence[TrainingRow]) -> int:
+        return self._step_tokens
 
     def validate(self, rows: Sequence[TrainingRow], budget: int) -> float:
         """The mean reward of greedy answers, negated so that lower is better."""

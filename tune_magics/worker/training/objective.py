@@ -12,7 +12,7 @@ from tune_magics.specs.base import Reporter
 from tune_magics.specs.events import Sample
 from tune_magics.specs.jobs import TrainJob
 from tune_magics.specs.plan import TrainPlan
-from tune_magics.worker.training.rows import TrainingRow, TrainingRows
+from tune_magics.worker.training.rows import TrainingRow, TrainingRows, sequences_of
 from tune_magics.worker.training.team import Team
 
 Pass = Callable[[], Tensor]
@@ -58,6 +58,10 @@ class Objective(ABC):
     @abstractmethod
     def passes(self, rows: Sequence[TrainingRow], budget: int) -> Sequence[Pass]:
         """This process's passes for a step, of about `budget` tokens each."""
+
+    def tokens_in(self, rows: Sequence[TrainingRow]) -> int:
+        """Of the step that was just taken."""
+        return sum(len(sequence.ids) for sequence in sequences_of(rows))
 
     def validate(self, rows: Sequence[TrainingRow], budget: int) -> float:
         """This process's part of the loss on held-out rows."""

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from tune_magics.worker.training.adapters import save_weights
 from tune_magics.worker.training.objective import Objective, Pass
-from tune_magics.worker.training.rows import TrainingRow, sequences_of
+from tune_magics.worker.training.rows import TrainingRow
 from tune_magics.worker.training.team import Team
 from tune_magics.worker.training.token_budget import TokenBudget
 
@@ -59,7 +59,7 @@ class StepTrainer(Trainer):
         ]
         [loss] = self._team.total(self._budget.fit(lambda: self._gradients(rows)))
         self._team.add_up_gradients(self._learning)
-        tokens = sum(len(sequence.ids) for sequence in sequences_of(rows))
+        tokens = self._objective.tokens_in(rows)
         self._step_logs = {"tokens": tokens} | _prefixed("measure/", self._objective.measures)
         return torch.tensor(loss, device=self.args.device)
 
