@@ -39,6 +39,8 @@ def task(method: str, folder: Path) -> tuple[list, list, dict]:
     options = {"system": "Answer.", "batch_size": 4, "epochs": 1} | (
         {"teacher": TEACHER} if method == "distill" else {}
     )
+    if method == "orpo":  # At its usual weight, the odds ratio needs far longer to show beside the imitation.
+        options["beta"] = 1
     return pairs[HELD_OUT:], pairs[:HELD_OUT], options
 
 

@@ -22,6 +22,17 @@ FORM = """%%tune config data/bike_tickets.csv
 columns: prompt=message,response=team
 system: Which team should answer this message?
 model: $MODEL"""
+OTHERS = {
+    "estimate": "%tune estimate data/bike_tickets.csv --columns prompt=message,response=team --price 0.35",
+    "models": "%tune models",
+    "doctor": "%tune doctor",
+    "recipe": "%%tune recipe --dry-run\nsteps: [{train: {data: data/bookings.jsonl}}, eval, export]",
+    "runs": "%tune runs",
+    "runs-show": "%tune runs show",
+    "explain-rank": "%tune explain rank",
+    "explain-token": "%tune explain token",
+    "explain-temperature": "%tune explain temperature",
+}
 CHAT_BOX = "%tune chat --reset --compare --max-tokens 40"
 
 
@@ -63,9 +74,13 @@ def photograph(notebook: Notebook, sources: list[str], review: Path | None) -> N
         take(verb, panels[verb])
 
     if review:
+        cells |= {
+            name: notebook.cell(sources.index(cell)).locator(".jp-OutputArea")
+            for name, cell in OTHERS.items()
+        }
         panels["chat"].get_by_text("Correct or keep").last.click()
         panels["chat"].get_by_text("System prompt and sampling").click()
-        for theme, width in (("Dark", 600), ("Light", 600), ("Dark", 860)):
+        for theme, width in (("Dark", 600), ("Light", 860)):
             notebook.command("apputils:change-theme", theme=f"JupyterLab {theme}")
             notebook.page.add_style_tag(content=f".tune {{ max-width: {width}px !important }}")
             notebook.page.wait_for_timeout(3000)
@@ -85,7 +100,7 @@ if __name__ == "__main__":
             for cell in quickstart.cells
             if cell.cell_type == "code" and "%tune chat" not in cell.source
         ]
-        sources += [FORM, CHAT_BOX]
+        sources += [*(OTHERS.values() if sys.argv[1:] else ()), FORM, CHAT_BOX]
         with running_lab(root) as lab:
             photograph(
                 lab.open("pictures.ipynb", sources, width=1250),

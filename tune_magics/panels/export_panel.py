@@ -6,6 +6,7 @@ from typing import Any
 
 from tune_magics import units
 from tune_magics.panels.display import display_mode
+from tune_magics.panels.markup import nearby
 from tune_magics.panels.plots import size_quality_plot
 from tune_magics.planning.host import current_host
 from tune_magics.planning.llama import has_llama, install_advice
@@ -24,7 +25,7 @@ def export_values(
     """What the `export` template needs."""
     check = files[0].verification if files else None
     compared = check is not None and len(files) > 1
-    facts = [("Folder", str(folder))]
+    facts = [("Folder", nearby(folder))]
     facts += [("Merged model", path.name) for path in folder.glob("merged")]
     facts += [("GGUF LoRA", path.name) for path in folder.glob("*-lora.gguf")]
     if files:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def _environment() -> Any:
         "markdown": _markdown,
         "commands": in_host_words,
         "tooltip": _tooltip,
+        "nearby": nearby,
     }
     return environment
 
@@ -54,6 +56,13 @@ def as_text(name: str, **values: Any) -> str:
 def in_host_words(advice: str) -> str:
     """Outside IPython, name the shell command in place of the magic."""
     return advice if current_shell() else re.sub(r"(?<!%)%tune ", "tune-magics ", advice)
+
+
+def nearby(path: str | Path) -> str:
+    """From the working folder if it is in there, so that a saved notebook does not show where that is."""
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return str(path)
 
 
 def printable(text: str) -> str:

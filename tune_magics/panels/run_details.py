@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tune_magics import units
 from tune_magics.panels.display import display_mode
-from tune_magics.panels.markup import present
+from tune_magics.panels.markup import nearby, present
 from tune_magics.panels.runs_panel import STATIC_ROWS, curve_of, runs_stylesheet
 from tune_magics.panels.runs_plot import COLOURS, overlaid_plot
 from tune_magics.panels.runs_table import aligned, described, results
@@ -38,7 +38,7 @@ def show_details(runs: Sequence[Summary], notices: list[str]) -> None:
 
 def _facts(run: Summary) -> list[tuple[str, str]]:
     folder = run.folder
-    facts = [("Folder", f"{folder.path} ({units.size(disk.size_of(folder.path))})")]
+    facts = [("Folder", f"{nearby(folder.path)} ({units.size(disk.size_of(folder.path))})")]
     if former := [f"{name}@{version}" if version else name for name, version in run.label.formerly]:
         facts.append(("Formerly", ", ".join(former)))
     if folder.has_weights:

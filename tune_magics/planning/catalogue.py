@@ -13,7 +13,7 @@ class Entry:
     gated: bool = False
     exports: bool = True
     tried: bool = False
-    """Whether its real weights have been trained and exported by this project. The others ran as tiny copies."""
+    """Whether this project has run its real weights. Of the others, it ran tiny models of their family."""
 
     @property
     def parameters(self) -> int:

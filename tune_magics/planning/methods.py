@@ -32,7 +32,7 @@ METHODS: dict[Method, MethodFacts] = {
     "distill": MethodFacts(ANSWERED, "answers or text", ("teacher", "top_k", "min_mass"), on_trees=True),
     "dpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.1, 2, extra_forwards=1, has_reference=True),
     "orpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.3, 3, whole_logits=True),
-    "simpo": MethodFacts(("preference",), PAIRS, ("beta", "margin"), 0.1, 2, beta=2.0, whole_logits=True),
+    "simpo": MethodFacts(("preference",), PAIRS, ("beta", "margin"), 0.3, 2, beta=2.0, whole_logits=True),
     "kto": MethodFacts(
         ("feedback", "preference"),
         f"answers marked good or bad, or {PAIRS}",

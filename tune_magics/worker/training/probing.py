@@ -18,7 +18,7 @@ DEFAULT_PROBES = 3
 ANSWER_TOKENS = 48
 SHOWN_CHARACTERS = 600
 # Probing waits until training has had this many times as long, and at least a few seconds.
-TRAINING_PER_PROBE, SHORTEST_PAUSE = 25, 5.0
+TRAINING_PER_PROBE, SHORTEST_PAUSE = 20, 5.0
 MOST_PROBINGS = 30
 
 
@@ -66,10 +66,9 @@ class Probing(TrainerCallback):
         if samples := self._answers() or self._objective.samples:
             self._events.write(Probed(step=step, samples=tuple(map(_fit_to_show, samples))))
         now = time.monotonic()
-        self._next_time, self._last_step = (
-            now + max(TRAINING_PER_PROBE * (now - started), SHORTEST_PAUSE),
-            step,
-        )
+        # An untrained model rambles, so its time says little about that of the next answers.
+        pause = (TRAINING_PER_PROBE if step else TRAINING_PER_PROBE / 4) * (now - started)
+        self._next_time, self._last_step = now + max(pause, SHORTEST_PAUSE), step
 
     def _answers(self) -> list[Sample]:
         if not self._prompts:
