@@ -14,7 +14,8 @@ from pathlib import Path
 import tune_magics
 
 MODEL, TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-TRAINED, HELD_OUT = 64, 48
+# orpo and simpo are judged by the answers' own likelihoods, which move more slowly than a margin over a reference.
+TRAINED, HELD_OUT = {"orpo": 256, "simpo": 256}, 48
 PREFERENCE = ("dpo", "orpo", "simpo", "kto")
 
 
@@ -35,7 +36,7 @@ def task(method: str, folder: Path) -> tuple[list, list, dict]:
         for row in stored
         if row["chosen"] != row["rejected"]
     ]
-    pairs = chance.sample(pairs, TRAINED + HELD_OUT)
+    pairs = chance.sample(pairs, TRAINED.get(method, 64) + HELD_OUT)
     options = {"system": "Answer.", "batch_size": 4, "epochs": 1} | (
         {"teacher": TEACHER} if method == "distill" else {}
     )

@@ -14,7 +14,7 @@ import tune_magics as tune
 from tests.conftest import COLOURS, colour_rows
 from tests.tiny import save_tiny
 from tests.training.test_runs import adapter_of
-from tune_magics.api.functions import fingerprint
+from tune_magics.api.functions import fingerprint, pickled
 from tune_magics.scoring.rewards import Rewards, case_of
 
 PAIRS = [
@@ -295,6 +295,11 @@ def f(answer, expected): return [helper(word) for word in answer]"""
     assert define("\n\nunused = 1\n" + source, "another cell") == same
     changes = [("'b'", "'c'"), ("'x'", "'y'"), ("in WORDS", "not in WORDS"), ("return 1", "return 2")]
     assert same not in [define(source.replace(*change)) for change in changes]
+
+
+def test_a_module_that_goes_by_two_names_can_be_sent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "another_name", sys.modules["tests.tiny"])
+    assert pickle.loads(pickled({"f": lambda answer, expected: 3}))["f"]("", "") == 3
 
 
 def test_the_built_in_rewards():

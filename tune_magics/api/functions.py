@@ -18,7 +18,7 @@ from tune_magics.errors import TuneError
 def pickled(functions: Mapping[str, Callable[..., Any]]) -> bytes:
     """A module beside the notebook goes along whole, because the worker does not import from there."""
     with ExitStack() as registered:
-        for module in [module for module in list(sys.modules.values()) if _is_users(module)]:
+        for module in set(filter(_is_users, list(sys.modules.values()))):
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
         try:

@@ -31,7 +31,7 @@ METHODS: dict[Method, MethodFacts] = {
     "sft": MethodFacts(ANSWERED, "answers to imitate", on_trees=True),
     "distill": MethodFacts(ANSWERED, "answers or text", ("teacher", "top_k", "min_mass"), on_trees=True),
     "dpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.1, 2, extra_forwards=1, has_reference=True),
-    "orpo": MethodFacts(("preference",), PAIRS, ("beta",), 0.3, 3, whole_logits=True),
+    "orpo": MethodFacts(("preference",), PAIRS, ("beta",), 1.0, 3, whole_logits=True),
     "simpo": MethodFacts(("preference",), PAIRS, ("beta", "margin"), 0.3, 2, beta=2.0, whole_logits=True),
     "kto": MethodFacts(
         ("feedback", "preference"),
