@@ -2,7 +2,9 @@
 
 import copy
 import math
+import pickle
 import re
+import sys
 
 import pytest
 import torch
