@@ -1,6 +1,8 @@
 """`runs` and `stop`: the runs in TUNE_HOME, from any kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast, get_args
 
 from tune_magics import units
@@ -21,6 +23,18 @@ from tune_magics.store.summaries import Summary, summarise
 View = Callable[[Sequence[Summary], list[str]], None]
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Reading many runs makes many objects, and each sweep over a whole kernel's takes a tenth of a second."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class RunList(list[Run], Displayed):
     def __init__(self, folders: Iterable[RunFolder], view: View = show_history, *notices: str) -> None:
         self._view, self._notices = view, list(notices)
@@ -30,11 +44,13 @@ class RunList(list[Run], Displayed):
             except TuneError as error:
                 self._notices.append(f"{error.message} {error.fix}")
 
+    @_uncollected()
     def _show(self) -> None:
         self._view([summarise(run._folder, run._job) for run in self if run.path.exists()], self._notices)
 
 
 @verb(RunsOptions)
+@_uncollected()
 def runs(options: RunsOptions) -> list[Run]:
     """List the runs, the latest first; or show, compare, rename, stage, measure, clean or remove them."""
     action, given = options.action, list(options.run)

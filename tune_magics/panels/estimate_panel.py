@@ -79,7 +79,7 @@ def _sizes(parts: Mapping[Any, float]) -> str:
 def _basis(view: EstimateView) -> str:
     method = view.settings.method
     return (
-        "The speed here is timed on a matrix product. The formulas were checked against SFT runs on a CPU only: "
+        "The speed here is timed on a matrix product. The times are rough: "
         f"no GPU has been measured, and each is taken to reach {SHARE_OF_PEAK:.0%} of its published peak."
         + f" For {method} they are rougher." * (method != "sft")
         + " The teacher's pass is not counted." * (method == "distill")

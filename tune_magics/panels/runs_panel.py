@@ -21,9 +21,10 @@ from tune_magics.panels.runs_table import (
     number,
     results,
 )
+from tune_magics.specs.events import Step, Validated
 from tune_magics.store.evaluations import evaluations_of, stored_metrics
 from tune_magics.store.runs import home
-from tune_magics.store.summaries import Summary
+from tune_magics.store.summaries import Summary, losses
 
 CHOSEN_AT_FIRST = 4
 STATIC_ROWS = 50
@@ -55,6 +56,8 @@ def _show(
     values: dict[str, Any] = {"title": title, "home": str(home()), "headings": headings, "notices": notices}
     twin = uuid.uuid4().hex
     kept = rows if mode == "text" else rows[:STATIC_ROWS]
+    # In a long history, a fixed plot of four arbitrary runs is not worth the wait. The widget draws its own.
+    plotted = (compared or len(runs) <= STATIC_ROWS) and any(curve["train"] for curve in curves)
     present(
         "runs",
         "runs",
@@ -66,7 +69,7 @@ def _show(
         chosen=chosen,
         colours=colours,
         differences=differences,
-        plot=overlaid_plot(curves) if any(curve["train"] for curve in curves) else None,
+        plot=overlaid_plot(curves) if plotted else None,
         style=runs_stylesheet(),
         twin=twin,
     )
@@ -105,11 +108,10 @@ def _show_widget(table: str, twin: str, runs: Mapping[str, Summary], curves: lis
 
 def curve_of(run: Summary, colour: str) -> dict[str, Any]:
     """Each point of the training loss is the mean of several steps, so that curves stay apart where they cross."""
-    history = run.folder.history
-    stride = math.ceil(len(history.steps) / MOST_POINTS) or 1
-    groups = [history.steps[start : start + stride] for start in range(0, len(history.steps), stride)]
-    train = [(group[-1].step, sum(step.loss for step in group) / len(group)) for group in groups]
-    validation = [(point.step, point.loss) for point in history.validations]
+    steps, validation = losses(run, Step), losses(run, Validated)
+    stride = math.ceil(len(steps) / MOST_POINTS) or 1
+    groups = [steps[start : start + stride] for start in range(0, len(steps), stride)]
+    train = [(group[-1][0], sum(loss for _, loss in group) / len(group)) for group in groups]
     return {"id": run.folder.id, "label": str(run.label), "colour": colour} | {
         name: [(step, float(f"{loss:.5g}")) for step, loss in points if math.isfinite(loss)]
         for name, points in (("train", train), ("validation", validation))

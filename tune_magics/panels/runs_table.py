@@ -44,7 +44,7 @@ def differing(choices: Sequence[Mapping[str, str]]) -> list[str]:
     """Those that others imply are left out: other data has another digest, and alpha follows the rank."""
 
     def kinds(*names: str) -> int:
-        return len({tuple(run.get(name) for name in names) for run in choices})
+        return len(set(zip(*([run.get(name) for run in choices] for name in names), strict=True)))
 
     implied_by = {"data digest": "data", "model revision": "model"}
     names = [name for name in dict.fromkeys(name for run in choices for name in run) if kinds(name) > 1]

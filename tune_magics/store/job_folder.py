@@ -1,5 +1,6 @@
 """The folder of one job: its request, its event log, and the lock that shows that a worker has it."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -16,17 +17,28 @@ from tune_magics.store.files import replacing
 NEARLY_FULL_BYTES = 5_000_000
 
 
+@functools.cache
+def _job_type() -> TypeAdapter[Job]:
+    return TypeAdapter(Job)
+
+
+def inside(name: str) -> "functools.cached_property[Path]":
+    """A file of the folder. Its path is made at first use, which counts when a thousand runs are listed."""
+    return functools.cached_property(lambda folder: folder.path / name)
+
+
 class JobFolder:
+    job_file = inside("job.json")
+    events_file = inside("events.jsonl")
+    log_file = inside("worker.log")
+    lock_file = inside("worker.lock")
+    stop_file = inside("stop")
+    result_file = inside("result.json")
+    closing_file = inside("closing.jsonl")
+    _used_file = inside("last_used")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.job_file = path / "job.json"
-        self.events_file = path / "events.jsonl"
-        self.log_file = path / "worker.log"
-        self.lock_file = path / "worker.lock"
-        self.stop_file = path / "stop"
-        self.result_file = path / "result.json"
-        self.closing_file = path / "closing.jsonl"
-        self._used_file = path / "last_used"
         self._history = History(self.events_file)
 
     def write_job(self, job: Job) -> None:
@@ -41,7 +53,7 @@ class JobFolder:
                     f"{self.path} was written by a newer tune-magics (format {stored['format']}).",
                     "Upgrade tune-magics to open it.",
                 )
-            return TypeAdapter(Job).validate_python(stored)
+            return _job_type().validate_python(stored)
         except (OSError, ValueError, KeyError, TypeError):
             raise TuneError(
                 f"{self.job_file} is missing or damaged.",
@@ -101,7 +113,10 @@ class JobFolder:
 
     @property
     def last_used(self) -> int:
-        return (self._used_file if self._used_file.exists() else self.job_file).stat().st_mtime_ns
+        try:
+            return self._used_file.stat().st_mtime_ns
+        except FileNotFoundError:
+            return self.job_file.stat().st_mtime_ns
 
 
 def unexplained_exit(log_file: Path) -> TuneError:

@@ -15,7 +15,7 @@ from tune_magics.specs.export import Provenance
 from tune_magics.specs.jobs import ExportJob, TrainJob
 from tune_magics.specs.model import ChatFormat
 from tune_magics.specs.validation import did_you_mean
-from tune_magics.store.job_folder import JobFolder
+from tune_magics.store.job_folder import JobFolder, inside
 from tune_magics.store.labels import Label, Stage
 
 FolderT = TypeVar("FolderT", bound=JobFolder)
@@ -58,18 +58,19 @@ class TokensFolder(JobFolder):
 
 
 class RunFolder(JobFolder):
+    train_file = inside("train.jsonl")
+    val_file = inside("val.jsonl")
+    checkpoints = inside("checkpoints")
+    weights = inside("adapter")
+    reference = inside("reference")
+    chat_format_file = inside("chat_format.json")
+    provenance_file = inside("provenance.json")
+    exports = inside("exports")
+    label_file = inside("label.json")
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.id = path.name
-        self.train_file = path / "train.jsonl"
-        self.val_file = path / "val.jsonl"
-        self.checkpoints = path / "checkpoints"
-        self.weights = path / "adapter"
-        self.reference = path / "reference"
-        self.chat_format_file = path / "chat_format.json"
-        self.provenance_file = path / "provenance.json"
-        self.exports = path / "exports"
-        self.label_file = path / "label.json"
 
     @property
     def job(self) -> TrainJob:

@@ -60,6 +60,8 @@ def base_name(job: TrainJob) -> str:
 
 def shareable(value: Any) -> str:
     """Of a path only its last name is kept, and of an address its host. A hub id stays whole."""
+    if isinstance(value, int):
+        return str(value)
     if isinstance(value, dict):
         return ",".join(
             f"{shareable(key)}={shareable(item)}" for key, item in value.items() if item is not None
@@ -70,7 +72,11 @@ def shareable(value: Any) -> str:
         return f"{value:.10g}"
     if callable(value):
         return getattr(value, "__name__", "a function")
-    text = str(value)
+    return _shareable_text(str(value))
+
+
+@functools.lru_cache(maxsize=256)
+def _shareable_text(text: str) -> str:
     if re.match(r"(?i)https?://", text):
         return urlsplit(text).netloc.rpartition("@")[2]
     return re.split(r"[/\\]", text.rstrip("/\\"))[-1] if _PATH.search(text) else text
