@@ -1,12 +1,12 @@
 """The folder of one job: its request, its event log, and the lock that shows that a worker has it."""
 
 import functools
-import json
 import shutil
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from tune_magics.errors import TuneError, disk_full_error
 from tune_magics.specs.events import Planned, Saved, Status
@@ -47,7 +47,7 @@ class JobFolder:
 
     def read_job(self) -> Job:
         try:
-            stored = json.loads(self.job_file.read_text(encoding="utf-8"))
+            stored = from_json(self.job_file.read_bytes())
             if stored["format"] > FORMAT_VERSION:
                 raise TuneError(
                     f"{self.path} was written by a newer tune-magics (format {stored['format']}).",

@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tune_magics.specs.jobs import TrainJob
-from tune_magics.specs.model import ModelRef
 from tune_magics.specs.options.training import Hyperparameters
 from tune_magics.specs.plan import TrainPlan
 from tune_magics.specs.validation import choices
@@ -18,7 +17,7 @@ _PATH = re.compile(r"^[/~.]|^[A-Za-z]:[/\\]|\\|/.*/|/.*\.(py|jsonl?|csv|txt|ya?m
 
 def settings_of(job: TrainJob, plan: TrainPlan | None) -> dict[str, str]:
     """What was asked, with the plan's choice wherever it made one."""
-    values = job.settings.model_dump() | {"max_length": job.max_length}
+    values = vars(job.settings) | {"max_length": job.max_length}
     values["alpha"] = job.settings.alpha or 2 * job.settings.rank
     if plan is not None:
         values |= {name: chosen for name, chosen in vars(plan).items() if name in values}
@@ -26,13 +25,10 @@ def settings_of(job: TrainJob, plan: TrainPlan | None) -> dict[str, str]:
         *_of_other_methods(job.settings.method),
         *(OF_ADAPTERS_ONLY if values["tuning"] == "full" else ()),
     }
-    inputs = job.model_dump(include={"teacher", "rewards"})
-    if teacher := inputs.get("teacher"):
-        model, run = ModelRef(**teacher["model"]), teacher["run"]
-        values["teacher"] = (
-            f"{run['id']}, step {run['step']}" if run else f"{model.public_name}@{model.revision}"
-        )
-    values["reward"] = inputs.get("rewards") or None
+    if teacher := job.teacher:
+        model, run = teacher.model, teacher.run
+        values["teacher"] = f"{run.id}, step {run.step}" if run else f"{model.public_name}@{model.revision}"
+    values["reward"] = job.rewards or None
     return {
         name: shareable(value)
         for name, value in values.items()
@@ -60,6 +56,8 @@ def base_name(job: TrainJob) -> str:
 
 def shareable(value: Any) -> str:
     """Of a path only its last name is kept, and of an address its host. A hub id stays whole."""
+    if isinstance(value, str):
+        return _shareable_text(value)
     if isinstance(value, int):
         return str(value)
     if isinstance(value, dict):

@@ -27,8 +27,8 @@ def provenance_of(run: RunFolder, base: Path, plan: TrainPlan, shape: ModelShape
     elif job.parent:
         parents = [EarlierRun(run_id=job.parent.id, steps=job.parent.step)]
     # A student can repeat what its teacher was trained on.
-    taught_by = (job.model_dump().get("teacher") or {}).get("run")
-    teacher = _read(RunFolder(run.path.with_name(taught_by["id"])).provenance_file) if taught_by else None
+    taught_by = job.teacher.run if job.teacher else None
+    teacher = _read(RunFolder(run.path.with_name(taught_by.id)).provenance_file) if taught_by else None
     return Provenance(
         name=job.name,
         run_id=run.id,
