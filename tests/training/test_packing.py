@@ -117,6 +117,13 @@ def test_packed_full_fine_tuning_equals_row_by_row(family):
     assert_equals_row_by_row(model, Packed(model))
 
 
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "up_proj", "down_proj"]])
+def test_adapters_on_some_of_the_layers_that_share_an_input_change_nothing(targets):
+    bare = tiny_model()
+    config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False, rank_pattern={targets[0]: 2})
+    assert_equals_row_by_row(get_peft_model(bare, config), Packed(bare))
+
+
 def test_dora_checkpointing_and_several_passes_change_nothing():
     bare = tiny_model()
     checkpoint_activations(bare)

@@ -1,5 +1,6 @@
 """The job behind `estimate`: the model's shape, the rows' lengths, and this device's speed."""
 
+import statistics
 import time
 from typing import cast
 
@@ -14,7 +15,7 @@ from tune_magics.store.runs import RunFolder
 from tune_magics.worker import loading
 from tune_magics.worker.training.rows import prepare_rows
 
-TIMED_SECONDS = 1.0
+TIMED_SECONDS = 2.0
 
 
 def take_survey(folder: RunFolder, reporter: Reporter) -> None:
@@ -37,9 +38,10 @@ def take_survey(folder: RunFolder, reporter: Reporter) -> None:
 def _product_rate(device: Device, dtype: torch.dtype) -> float:
     size = 768 if device.kind == "cpu" else 2048
     rows, *weights = (torch.randn(size, size, dtype=dtype, device=device.kind) for _ in range(9))
-    (rows @ rows)[0, 0].item()
-    started, products = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < TIMED_SECONDS:
+    rounds: list[float] = []
+    while sum(rounds) < TIMED_SECONDS:
+        started = time.perf_counter()
         [rows @ weight.T for weight in weights][-1][0, 0].item()  # Reading a number waits for a GPU.
-        products += len(weights)
-    return 2 * size**3 * products / seconds
+        rounds.append(time.perf_counter() - started)
+    # The median passes over the warm-up, and over moments when something else ran.
+    return 2 * size**3 * len(weights) / statistics.median(rounds)

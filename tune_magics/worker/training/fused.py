@@ -1,11 +1,12 @@
 """Cheaper forward passes for the layers around a frozen weight, with the same gradients.
 
 Stock LoRA takes five operations a layer, casts its input to fp32 and keeps that copy. Here the base
-weight and the adapter are one operation in the model's own dtype. An input that is quick to compute,
-such as a norm's output, is computed again in the backward pass instead of being kept.
+weights and the adapters of all layers that read one input are one operation, in the model's own dtype.
+An input that is quick to compute, such as a norm's output, is computed again in the backward pass
+instead of being kept.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,18 +14,26 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear
 
-# The families whose norms and MLPs are known to be the plain ones.
+# The families whose norms, MLPs and attention are known to be the plain ones.
 PLAIN = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "SmolLM3", "Granite", "GraniteMoeHybrid")
 GEMMA = ("Gemma2", "Gemma3")
-REMAKE = "tune_magics_remake"
+READ_ONE_INPUT = {"Attention": ("q_proj", "k_proj", "v_proj"), "MLP": ("gate_proj", "up_proj")}
+# Attributes of a tensor: how to compute it again, and what its other readers will ask for.
+REMAKE, PROJECTED = "tune_magics_remake", "tune_magics_projected"
+
+Forward = Callable[..., Tensor]
 
 
 @contextmanager
 def fused_layers(model: nn.Module) -> Iterator[None]:
     """Only this model's own modules change, and only for the duration."""
     changed = {module: forward for module in model.modules() if (forward := _faster_forward(module))}
+    for module in model.modules():
+        layers = [getattr(module, name, None) for name in READ_ONE_INPUT.get(_part(module), ())]
+        siblings = [layer for layer in layers if layer in changed]
+        changed |= dict.fromkeys(siblings, partial(_lora, siblings=siblings))
     for module, forward in changed.items():
         vars(module)["forward"] = partial(forward, module)
     try:
@@ -34,32 +43,44 @@ def fused_layers(model: nn.Module) -> Iterator[None]:
             vars(module).pop("forward", None)
 
 
-def _faster_forward(module: Any) -> Callable[..., Tensor] | None:
+def _part(module: nn.Module) -> str:
+    """What follows the family in the class's name, if the family is known."""
     name = type(module).__name__
+    parts = ("RMSNorm", *READ_ONE_INPUT)
+    return next((part for part in parts if name.removesuffix(part) in PLAIN + GEMMA), "")
+
+
+def _faster_forward(module: Any) -> Forward | None:
     if "forward" in vars(module):
         return None
     if isinstance(module, LoraLayer):
         plain_base = type(module.base_layer) is nn.Linear or type(module.base_layer).__name__ == "Linear4bit"
         no_dropout = all(isinstance(dropout, nn.Identity) for dropout in module.lora_dropout.values())
-        return _lora if plain_base and no_dropout and not module.lora_variant else None
-    if name.removesuffix("RMSNorm") in PLAIN + GEMMA and not module.weight.requires_grad:
+        fusable = plain_base and no_dropout and not module.lora_variant
+        return partial(_lora, siblings=[module]) if fusable else None
+    if _part(module) == "RMSNorm" and not module.weight.requires_grad:
         return _norm
-    if name.removesuffix("MLP") in PLAIN + GEMMA and hasattr(module, "gate_proj"):
+    if _part(module) == "MLP" and hasattr(module, "gate_proj"):
         return _mlp
     return None
 
 
-def _remakeable(result: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+def _remakeable(result: Tensor, make: Forward, *sources: Tensor) -> Tensor:
     setattr(result, REMAKE, (make, [source.detach() for source in sources]))
     return result
 
 
-def _lora(layer: Any, x: Tensor) -> Tensor:
+def _lora(layer: Any, x: Tensor, siblings: Sequence[Any]) -> Tensor:
+    """The first of the siblings to be called computes for all, and leaves the others' results on `x`."""
     if layer.disable_adapters:
         return layer.base_layer(x)
-    [name] = layer.active_adapters
-    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    return _Lora.apply(x, down, up, layer.base_layer, layer.scaling[name])
+    if layer not in getattr(x, PROJECTED, ()):
+        [name] = layer.active_adapters
+        bases = [(each.base_layer, each.scaling[name]) for each in siblings]
+        down = torch.cat([each.lora_A[name].weight for each in siblings])
+        results = _Lora.apply(x, bases, down, *(each.lora_B[name].weight for each in siblings))
+        setattr(x, PROJECTED, dict(zip(siblings, results, strict=True)))
+    return getattr(x, PROJECTED).pop(layer)
 
 
 def _dense(base: Any) -> Tensor:
@@ -72,27 +93,45 @@ def _dense(base: Any) -> Tensor:
 
 class _Lora(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: Any, scale: float) -> Tensor:
-        weight = _dense(base)
-        down, up, rows = (tensor.to(weight.dtype) for tensor in (down, up, x.flatten(0, -2)))
-        narrow = rows @ down.T
-        result = linear(rows.view(x.shape), weight, None if base.bias is None else base.bias.to(weight.dtype))
-        result.view(len(rows), -1).addmm_(narrow, up.T, alpha=scale)
+    def forward(
+        ctx: Any, x: Tensor, bases: list[tuple[Any, float]], down: Tensor, *ups: Tensor
+    ) -> tuple[Tensor, ...]:
+        first = bases[0][0]
+        dtype = getattr(first, "compute_dtype", first.weight.dtype)
+        rows, down, *cast_ups = (tensor.to(dtype) for tensor in (x.flatten(0, -2), down, *ups))
+        narrow, results = rows @ down.T, []
+        for (base, scale), up, own in zip(bases, cast_ups, _shares(narrow, ups), strict=True):
+            result = linear(
+                rows.view(x.shape), _dense(base), None if base.bias is None else base.bias.to(dtype)
+            )
+            result.view(len(rows), -1).addmm_(own, up.T, alpha=scale)
+            results.append(result)
         ctx.make, sources = getattr(x, REMAKE, (None, [rows]))
-        ctx.base, ctx.scale = base, scale
-        ctx.save_for_backward(narrow, down, up, *sources)
-        return result
+        ctx.bases, ctx.shape = bases, x.shape
+        ctx.save_for_backward(narrow, down, *cast_ups, *sources)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        narrow, down, up, *sources = ctx.saved_tensors
-        rows = (ctx.make(*sources) if ctx.make else sources[0]).flatten(0, -2).to(down.dtype)
-        grad = upstream.flatten(0, -2).to(down.dtype)
-        narrow_grad = (grad @ up).mul_(ctx.scale)
-        x_grad = None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        narrow, down, *rest = ctx.saved_tensors
+        ups, sources = rest[: len(upstream)], rest[len(upstream) :]
+        grads = [grad.flatten(0, -2).to(down.dtype) for grad in upstream]
+        narrow_grads, up_grads = [], []
+        for (_, scale), grad, up, own in zip(ctx.bases, grads, ups, _shares(narrow, ups), strict=True):
+            narrow_grads.append((grad @ up).mul_(scale))
+            up_grads.append((grad.T @ own).mul_(scale))
+        narrow_grad, x_grad = torch.cat(narrow_grads, 1), None
         if ctx.needs_input_grad[0]:
-            x_grad = (grad @ _dense(ctx.base)).addmm_(narrow_grad, down).view(*upstream.shape[:-1], -1)
-        return x_grad, narrow_grad.T @ rows, (grad.T @ narrow).mul_(ctx.scale), None, None
+            x_grad = narrow_grad @ down
+            for (base, _), grad in zip(ctx.bases, grads, strict=True):
+                x_grad.addmm_(grad, _dense(base))
+            x_grad = x_grad.view(ctx.shape)
+        rows = (ctx.make(*sources) if ctx.make else sources[0]).flatten(0, -2).to(down.dtype)
+        return x_grad, None, narrow_grad.T @ rows, *up_grads
+
+
+def _shares(narrow: Tensor, ups: Sequence[Tensor]) -> Sequence[Tensor]:
+    return narrow.split([up.shape[1] for up in ups], 1)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
@@ -100,25 +139,26 @@ def _norm(module: Any, x: Tensor) -> Tensor:
         weight, epsilon = 1 + module.weight.float(), module.eps
     else:
         weight, epsilon = module.weight, module.variance_epsilon
-    make = partial(_normalised, weight=weight, epsilon=epsilon)
-    return _remakeable(_Norm.apply(x, weight, epsilon), make, x)
+    length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return _remakeable(_Norm.apply(x, inverse, weight), _normalised, x, inverse, weight)
 
 
-def _normalised(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon).to(x.dtype)
+def _normalised(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+    return (x * inverse).mul_(weight).to(x.dtype)
 
 
 class _Norm(torch.autograd.Function):
+    """`inverse` is one over the root mean square of `x`, in fp32. The gradient of `x` takes it into account."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.epsilon = epsilon
-        ctx.save_for_backward(x, weight)
-        return _normalised(x, weight, epsilon)
+    def forward(ctx: Any, x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, inverse, weight)
+        return _normalised(x, inverse, weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        x, weight = (tensor.float() for tensor in ctx.saved_tensors)
-        inverse = x.square().mean(-1, keepdim=True).add_(ctx.epsilon).rsqrt_()
+        x, inverse, weight = (tensor.float() for tensor in ctx.saved_tensors)
         grad = upstream * weight
         along = (grad * x).mean(-1, keepdim=True).mul_(inverse.square())
         return grad.addcmul_(x, along, value=-1).mul_(inverse), None, None
