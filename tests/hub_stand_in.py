@@ -1,4 +1,4 @@
-"""The hub's upload API on loopback, written from the requests in huggingface_hub's source. Large files go by Git LFS."""
+"""The hub's API on loopback, written from the requests in huggingface_hub's source. Large files go by Git LFS."""
 
 import base64
 import hashlib
@@ -31,12 +31,15 @@ class Hub:
         self.full = False
         self.made_meanwhile = None
 
-    def run(self, *words, token=TOKEN):
-        """In a process of its own, because huggingface_hub reads its settings when it is imported."""
+    def settings(self, token=TOKEN):
         settings = {"HF_ENDPOINT": self.url, "HF_HOME": str(self._cache), "HF_TOKEN": token}
         settings |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
+        return settings | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+
+    def run(self, *words, token=TOKEN):
+        """In a process of its own, because huggingface_hub reads its settings when it is imported."""
         command = [sys.executable, "-m", "tune_magics", *map(str, words)]
-        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        return subprocess.run(command, env=os.environ | self.settings(token), capture_output=True, text=True)
 
     def answer(self, method, path, body, authorization):
         self.requests.append((method, path))
@@ -53,6 +56,8 @@ class Hub:
             return self._create(json.loads(body))
         if path.endswith(".git/info/lfs/objects/batch"):
             return self._batch(json.loads(body))
+        if "/resolve/" in path:
+            return self._file(*path[1:].split("/resolve/"))
         name = "/".join(path.split("/")[3:5])
         if (repo := self.repos.get(name)) is None:
             return NOT_FOUND
@@ -60,6 +65,11 @@ class Hub:
             return 200, {"files": [self._mode(file["path"]) for file in json.loads(body)["files"]]}
         if "/commit/" in path:
             return self._commit(name, repo, map(json.loads, body.splitlines()))
+        if "/tree/" in path:
+            return 200, [
+                {"type": "file", "path": file, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                for file, content in repo.files.items()
+            ]
         siblings = [{"rfilename": file} for file in repo.files]
         return 200, {"id": name, "sha": f"{repo.commits:040x}", "private": repo.private, "siblings": siblings}
 
@@ -75,6 +85,15 @@ class Hub:
             private=request.get("visibility") == "private" or request.get("private") is True
         )
         return 200, {"url": f"{self.url}/{name}"}
+
+    def _file(self, name, revision_and_path):
+        repo = self.repos[name]
+        content = repo.files[revision_and_path.partition("/")[2]]
+        return (
+            200,
+            content,
+            {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": f"{repo.commits:040x}"},
+        )
 
     def _mode(self, path):
         large = path.endswith((".safetensors", ".gguf"))
@@ -112,15 +131,15 @@ def serving_hub(cache):
             status, content, *headers = hub.answer(
                 self.command, urlsplit(self.path).path, body, self.headers.get("Authorization")
             )
-            reply = json.dumps(content).encode()
+            reply = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
             usual = {"Content-Length": str(len(reply)), "Content-Type": "application/json"}
             for key, value in (usual | (headers[0] if headers else {})).items():
                 self.send_header(key, value)
             self.end_headers()
-            self.wfile.write(reply)
+            self.wfile.write(b"" if self.command == "HEAD" else reply)
 
-        do_POST = do_PUT = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass

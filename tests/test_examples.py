@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import nbformat
@@ -10,8 +11,9 @@ import pytest
 from nbclient import NotebookClient
 
 import tune_magics as tune
+from tests.bundle.ollama_server import OllamaServer
 from tests.conftest import COLOURS, colour_rows, write_jsonl
-from tests.hub_stand_in import TOKEN, serving_hub
+from tests.hub_stand_in import USER, serving_hub
 from tests.tiny import stand_in_pack
 from tune_magics.planning.course import COURSE_MODELS
 
@@ -21,7 +23,8 @@ import openai, tune_magics
 run = %tune train tickets.csv --columns prompt=text,response=category
 export = %tune export
 %tune runs stage tickets production"""
-NEEDS_ITS_HOST = ("%pip install", "google.colab")
+COLAB_STAND_IN = """import sys, unittest.mock
+sys.modules["google.colab"] = unittest.mock.Mock()"""
 
 
 def blocks(*languages):
@@ -51,17 +54,37 @@ def test_the_examples_run(colour_run, tmp_path):
     pack = stand_in_pack(
         tmp_path / "pack", colour_run.adapter_path, [*COURSE_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3-4B"]
     )
-    cells = [text for text in blocks("python") if not any(word in text for word in NEEDS_ITS_HOST)]
+    cells = [
+        text.replace("/content", str(tmp_path)).replace(
+            "from google.colab", f"{COLAB_STAND_IN}\nfrom google.colab"
+        )
+        for text in blocks("python")
+        if "%pip install" not in text  # test_install.py installs from a git address.
+    ]
     cells += [f"%%tune recipe\n{text}" for text in blocks("yaml")]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [OPENING, *cells])))
 
     with serving_hub(tmp_path / "hf") as hub:
-        settings = {"TUNE_PACK": str(pack), "TUNE_MAX_STEPS": "1", "HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN}
-        settings |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        settings = hub.settings() | {"TUNE_PACK": str(pack), "TUNE_MAX_STEPS": "1"}
         NotebookClient(notebook).execute(cwd=str(tmp_path), env=os.environ | settings)
 
-    assert len(cells) > 15 and hub.repos
+    assert len(cells) > 15 and hub.repos and (tmp_path / "drive/MyDrive/my-model/Modelfile").exists()
     assert not [
         output for cell in notebook.cells for output in cell.outputs if "tune-magics: " in str(output)
     ]
     assert all(tune.check([json.loads(text)]).rows for text in blocks("json"))
+
+
+@pytest.mark.slow
+def test_the_way_from_the_hub_into_ollama(colour_home, tmp_path, monkeypatch):
+    [steps] = [text for text in blocks("sh") if "hf download" in text]
+    steps = steps.replace("hf auth login\n", "").replace("YOUR_NAME", USER)  # HF_TOKEN does for a login.
+    monkeypatch.chdir(tmp_path)
+    with serving_hub(tmp_path / "hf") as hub, OllamaServer() as ollama:
+        assert hub.run("publish", "--repo", "my-model").returncode == 0
+        path = f"{Path(sys.executable).parent}{os.pathsep}{ollama.env['PATH']}"
+        result = ollama.run("sh", "-ec", steps, PATH=path, **hub.settings())
+        assert result.returncode == 0, result.stderr
+        row = colour_rows()[0]
+        question = [{"role": "user", "content": row["prompt"]}]
+        assert ollama.chat("colours", question, options={"temperature": 0}) == row["completion"]
