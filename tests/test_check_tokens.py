@@ -38,6 +38,11 @@ def test_each_fault_is_named_by_its_line(report):
     assert {line for line, _, severity in found if severity == "error"} == {2, 6}
 
 
+def test_rows_that_the_model_cannot_be_trained_on_count_as_skipped(report):
+    assert "4 usable rows, 2 skipped" in repr(report)
+    assert report.rows == len(report.examples) == 4 and "Too late." not in str(report.examples)
+
+
 def test_the_token_view_spells_the_row_and_marks_what_gets_loss(report):
     [view] = report._row(0).sequences
     trained = [piece for piece, mark in zip(view.pieces, view.marks, strict=True) if mark in "tT"]

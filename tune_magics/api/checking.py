@@ -63,6 +63,8 @@ class Tokenised:
         self.flagged = {
             code: [self._indices[row] for row in rows] for code, rows in self.report.flagged.items()
         }
+        errors = [finding.code for finding in self.report.findings if finding.severity == "error"]
+        self.skipped = {index for code in errors for index in self.flagged[code]}
 
     def views(self, index: int) -> list[TokenView] | None:
         row = bisect.bisect_left(self._indices, index)
@@ -75,16 +77,23 @@ class DataReport(Displayed):
 
     def __init__(self, data: CheckedData, tokenised: Tokenised | None, notes: list[str]) -> None:
         self._data, self._tokenised, self._notes = data, tokenised, notes
+        self._unfit = tokenised.skipped if tokenised else set()
+        summary, unfit = data.summary, len(self._unfit)
+        self._summary = summary.model_copy(
+            update={"rows": summary.rows - unfit, "skipped": summary.skipped + unfit}
+        )
 
     @property
     def rows(self) -> int:
-        """The number of usable rows."""
-        return self._data.summary.rows
+        """The number of usable rows. With a model, those that it could not be trained on do not count."""
+        return self._summary.rows
 
-    @property
+    @functools.cached_property
     def examples(self) -> Sequence[Example]:
         """The usable rows, as dicts in TRL's conversational forms."""
-        return self._data.examples
+        if not self._unfit:
+            return self._data.examples
+        return [example for index, example in enumerate(self._data.examples) if index not in self._unfit]
 
     @functools.cached_property
     def problems(self) -> Sequence[Problem]:
@@ -95,7 +104,7 @@ class DataReport(Displayed):
         return sorted(found, key=lambda problem: (problem.file or "", problem.line or 0))
 
     def __repr__(self) -> str:
-        summary = self._data.summary
+        summary = self._summary
         return f"<DataReport {summary.source}: {units.count(self.rows, 'usable row')}, {summary.skipped:,} skipped>"
 
     def _findings(self) -> list[Finding]:
@@ -108,7 +117,7 @@ class DataReport(Displayed):
         of_tokens = self._tokenised.report.problems if self._tokenised else []
         return RowView(
             place=f"{file}, line {line:,}" if file else f"Line {line:,}",
-            parts=parts_of(self.examples[index], mask),
+            parts=parts_of(self._data.examples[index], mask),
             sequences=views and [masked_tokens(view, mask) for view in views],
             problems=self._data.problems_of(index)
             + [p for p in of_tokens if (p.line, p.file) == (line, file)],
@@ -116,9 +125,10 @@ class DataReport(Displayed):
 
     def _show(self) -> None:
         flagged = {finding.code: self._data.flagged(finding.code) for finding in self._data.summary.findings}
+        count = self._data.summary.rows
         tokens = self._tokenised.report if self._tokenised else None
         flagged |= self._tokenised.flagged if self._tokenised else {}
-        show_check(CheckView(self._data.summary, self._findings(), tokens, self._notes, flagged, self._row))
+        show_check(CheckView(self._summary, self._findings(), tokens, self._notes, flagged, self._row, count))
 
 
 @verb(CheckOptions)

@@ -41,6 +41,8 @@ class CheckView:
     notes: list[str]
     flagged: Mapping[str, Sequence[int]]
     row: Callable[[int], RowView]
+    row_count: int
+    """The rows that can be shown, which include those that the model cannot be trained on."""
 
     @property
     def facts(self) -> list[tuple[str, str]]:
@@ -98,7 +100,7 @@ def show_check(view: CheckView) -> None:
     browsable = display_mode() == "widget"
     present("check", "check", view=view, row=view.row(0), browsable=browsable, shown_tokens=SHOWN_TOKENS)
     if browsable:
-        groups = {"All rows": range(view.summary.rows)} | {
+        groups = {"All rows": range(view.row_count)} | {
             f.title: view.flagged.get(f.code, ()) for f in view.findings
         }
         show_rows(
