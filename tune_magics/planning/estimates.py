@@ -35,10 +35,12 @@ GPUS = {
 }
 SHARE_OF_PEAK = 0.3
 # Of the rate that a bare matrix product reaches on this machine.
-SHARE_OF_MEASURED = 0.75
+SHARE_OF_MEASURED = 0.85
 ATTENTION_SLOWDOWN = 2.0
 # The time that Python takes to launch one layer's kernels, forward and back. A GPU cannot go faster.
 LAYER_SECONDS = 0.003
+# What a layer costs a CPU in every pass, however few its tokens. Fitted, like the share, to benchmarks/estimates.py.
+CPU_LAYER_SECONDS = 0.02
 BITS: dict[Quant, float] = {
     "f16": 16, "q8_0": 8.5, "q6_k": 6.56, "q5_k_m": 5.65, "q4_k_m": 4.8, "q3_k_m": 3.85, "q2_k": 3.0
 }  # fmt: skip
@@ -106,7 +108,8 @@ def step_seconds(survey: Survey, settings: Hyperparameters, plan: TrainPlan) -> 
     rate = device.flops[plan.precision] * (SHARE_OF_PEAK if device in GPUS.values() else SHARE_OF_MEASURED)
     rate /= plan.devices if device.kind == "cpu" else 1
     launching = shape.layers * LAYER_SECONDS * sweeps / 2
-    seconds = _overlapped(slowdown * work / rate, passes * launching, device)
+    per_pass = shape.layers * CPU_LAYER_SECONDS * sweeps / 2 if device.kind == "cpu" else launching
+    seconds = _overlapped(slowdown * work / rate, passes * per_pass, device)
     if settings.method == "grpo":
         sampling = 2 * tokens * (body + head) / (rate / 2)
         seconds += _overlapped(
