@@ -10,6 +10,7 @@ import tune_magics as tune
 from tests.conftest import SYSTEM, colour_rows
 from tests.stored_runs import append, step_event, stored_run
 from tune_magics import cli
+from tune_magics.panels.job_view import train_view
 from tune_magics.specs import events
 from tune_magics.specs.jobs import ExportJob
 from tune_magics.specs.model import ModelRef
@@ -109,6 +110,14 @@ def test_a_mistake_is_named_and_changes_nothing(words, message, capsys):
     assert cli.main(["runs", *words.split()]) == 1
     assert message in capsys.readouterr().err
     assert [(run.name, run.stage) for run in tune.runs()] == [("tickets", None)] * 2
+
+
+@pytest.mark.parametrize(("steps", "offered"), [(0, False), (3, True)])
+def test_a_failed_run_offers_to_resume_only_if_it_took_a_step(steps, offered):
+    run = stored_run(status=None, steps=40)
+    history = run.history
+    del history.steps[steps:]
+    assert ("resumes" in train_view(run.id, run.read_job(), history, "failed").hint) == offered
 
 
 def test_the_list_and_the_comparison_show_only_the_settings_that_differ(shown):

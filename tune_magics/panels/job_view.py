@@ -53,6 +53,7 @@ def train_view(run_id: str, job: TrainJob, history: History, status: Status) -> 
         "running": "It trains in the background. run.wait() follows it, and %tune stop saves and stops it.",
         "succeeded": "Next: %tune eval, %tune export or %tune chat.",
     }
+    can_resume = last or status != "failed"
     return JobView(
         verb="train",
         title=run_id,
@@ -62,7 +63,7 @@ def train_view(run_id: str, job: TrainJob, history: History, status: Status) -> 
         settings=_settings(job, history),
         notices=[*history.notices, *health_notices(history, job.settings.method)],
         probes=probes_of(history.probes),
-        hint=hints.get(status, "The same train command resumes this run."),
+        hint=hints.get(status, "The same train command resumes this run." if can_resume else ""),
         **fields,
     )
 

@@ -98,7 +98,7 @@ def _of_export(run: RunFolder) -> dict[str, str]:
     files = TypeAdapter(list[GgufFile]).validate_json(export.result_file.read_bytes())
     described = (
         f"{file.quant} is {units.size(file.size_bytes)}, at {file.bits_per_weight:.1f} bits a weight"
-        + (f", with a KL of {file.verification.kl_divergence:.2g}." if file.verification else ".")
+        + (f", with a KL of {file.verification.kl_divergence:.4f}." if file.verification else ".")
         for file in files
     )
     return dict.fromkeys(("GGUF", "quantization", "K-quant", "KL divergence"), " ".join(described))
