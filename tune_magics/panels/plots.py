@@ -68,7 +68,7 @@ def _draw(axes: Any, training: curves.Points, held_out: curves.Points, last_step
         axes.plot(*zip(*held_out, strict=True), "o-", label="validation", **style)
     axes.set_xlim(0, last_step * 1.01)
     values = [0.0, *(value for _, value in training + held_out)]
-    axes.set_ylim(1.08 * min(values), 1.08 * max(values) or 1)
+    axes.set_ylim(1.08 * min(values), 1.08 * max(values) if any(values) else 1)
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
