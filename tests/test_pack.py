@@ -62,9 +62,16 @@ def test_a_folder_with_other_things_is_left_alone(tmp_path):
 
 @pytest.mark.slow
 def test_wheels_are_built_from_this_installation(source, tmp_path, monkeypatch):
-    popen = subprocess.Popen  # The dependencies are left out: they are a gigabyte.
-    monkeypatch.setattr(subprocess, "Popen", lambda command, **rest: popen([*command, "--no-deps"], **rest))
+    popen, build_flags = subprocess.Popen, []
+
+    def without_the_gigabyte_of_dependencies(command, **rest):
+        build_flags.extend(rest["env"]["CMAKE_ARGS"].split())
+        return popen([*command, "--no-deps"], **rest)
+
+    monkeypatch.setattr(subprocess, "Popen", without_the_gigabyte_of_dependencies)
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_AVX2=OFF")
     folder = tune.pack(tmp_path / "class", wheels=True).path
+    assert {"-DGGML_NATIVE=OFF", "-DGGML_AVX2=OFF"} <= set(build_flags)
     assert sorted(path.name.split("-")[0] for path in folder.glob("wheels/*")) == [
         "jupyterlab",
         "tune_magics",

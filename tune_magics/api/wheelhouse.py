@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from tune_magics.store.files import replacing
 
 # The versions that are known to work here. pip would otherwise take the newest torch, with gigabytes of CUDA.
 KEPT_AS_HERE = ("torch", "transformers", "peft", "trl", "llama-cpp-python", "jupyterlab")
+# By default llama.cpp is compiled for this very processor, and crashes on a classmate's older one.
+PORTABLE_BUILD = "-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF"
 
 
 def build_wheels(folder: Path, reporter: Reporter) -> None:
@@ -27,6 +30,7 @@ def build_wheels(folder: Path, reporter: Reporter) -> None:
         pins.write_text("\n".join(f"{name}=={installed[name]}" for name in KEPT_AS_HERE if name in installed))
         command = [sys.executable, "-m", "pip", "wheel", "--prefer-binary", "--disable-pip-version-check"]
         command += [
+            "--no-cache-dir",  # It may hold a build for this processor alone.
             "--wheel-dir",
             str(wheels),
             "--constraint",
@@ -34,7 +38,11 @@ def build_wheels(folder: Path, reporter: Reporter) -> None:
             f"tune-magics[llama] @ {_source()}",
             "jupyterlab",
         ]
-        with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as pip:
+        environment = os.environ | {"CMAKE_ARGS": f"{PORTABLE_BUILD} {os.environ.get('CMAKE_ARGS', '')}"}
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(command, stdout=output, stderr=output, env=environment) as pip,
+        ):
             try:
                 while pip.poll() is None:
                     reporter.phase("Collecting wheels, which may compile llama.cpp")
