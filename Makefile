@@ -1,5 +1,6 @@
 PYTHON ?= python3
 CACHE ?= $(HOME)/.cache/tune-magics
+WHEELS := $(CACHE)/wheels-with-images
 BIN := .venv/bin
 NODE := labextension/node_modules/.package-lock.json
 # One thread each, or two workers on two cores would spend their time waiting for each other.
@@ -9,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 TORCH ?= torch==2.13.0
 LLAMA := llama-cpp-python==0.3.38
 # Halves the compile time where there is no prebuilt wheel, and decodes as fast.
-LLAMA_CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
+LLAMA_CMAKE_ARGS ?= -DCMAKE_CXX_FLAGS_RELEASE=-O1
 
 .PHONY: demo lab setup test test-fast lint js docs test-tools
 
@@ -26,9 +27,11 @@ setup: .venv/.ready
 .venv/.ready: pyproject.toml labextension/prebuilt/package.json
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
-	ls "$(CACHE)"/wheels/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
-		CMAKE_ARGS="$(LLAMA_CMAKE_ARGS)" $(BIN)/pip wheel --no-deps --wheel-dir "$(CACHE)/wheels" $(LLAMA)
-	$(BIN)/pip install --quiet --find-links "$(CACHE)/wheels" $(LLAMA) --editable ".[llama,documents,dev]"
+	ls "$(WHEELS)"/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
+		CMAKE_ARGS="$(LLAMA_CMAKE_ARGS)" $(BIN)/pip wheel --no-deps --no-cache-dir --wheel-dir "$(WHEELS)" $(LLAMA)
+	$(BIN)/pip install --quiet --find-links "$(WHEELS)" $(LLAMA) --editable ".[llama,documents,kaggle,dev]"
+	$(BIN)/python -c "import llama_cpp.mtmd_cpp" || \
+		$(BIN)/pip install --quiet --force-reinstall --no-deps --no-index --find-links "$(WHEELS)" $(LLAMA)
 	touch $@
 
 $(NODE): labextension/package-lock.json
@@ -53,11 +56,14 @@ test-fast: setup
 test: lint test-tools
 	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(PYTEST) --durations=15
 
-# Chromium, Ollama and llama-server. Where they cannot be installed, their tests skip and say so; in CI they fail.
+# Chromium, OpenSSH, Slurm, Ollama and llama-server. Where they cannot be installed, their tests skip and say so; in CI they fail.
 test-tools:
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
 		! command -v apt-get || [ "$$(id -u)" != 0 ] || \
 		(apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
+	test -x /usr/sbin/sshd -a -x /usr/sbin/slurmd || ! command -v apt-get || [ "$$(id -u)" != 0 ] || \
+		(apt-get update -qq && apt-get install -y -qq --no-install-recommends \
+			openssh-server openssh-client slurmctld slurmd slurm-client)
 	command -v ollama || test -x "$(CACHE)/ollama/bin/ollama" || ! command -v micromamba || \
 		micromamba create --quiet --yes --prefix "$(CACHE)/ollama" --channel conda-forge "ollama=*=cpu*"
 	command -v llama-server || test -x "$(CACHE)/llama.cpp/bin/llama-server" || ! command -v micromamba || \

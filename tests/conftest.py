@@ -1,11 +1,13 @@
 """Fixtures that tests of several parts share."""
 
+import functools
 import json
 import os
 
 import pytest
 
 import tune_magics
+from tests.images.seeing import SIZE, label_folder, save_seeing
 from tests.tiny import save_tiny
 from tune_magics.jobs.executors import EXECUTORS
 from tune_magics.jobs.runner import wait
@@ -85,6 +87,25 @@ def colour_run(tiny_base, tmp_path_factory):
 @pytest.fixture(scope="session")
 def colour_export(colour_run):
     return tune_magics.export(colour_run, quant="q8_0")
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the folder of a family's tiny model that sees."""
+    return functools.cache(lambda family: save_seeing(tmp_path_factory.mktemp("seeing"), family))
+
+
+@pytest.fixture(scope="session")
+def sighted(seeing, tmp_path_factory):
+    """A run that tells red pictures from blue ones, and its export."""
+    folder = tmp_path_factory.mktemp("sighted")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNE_HOME", str(folder / "runs"))
+        options = {"max_steps": 40, "lr": 1e-2, "targets": "all-linear,lm_head", "precision": "fp32"}
+        run = tune_magics.train(
+            label_folder(folder / "data"), model=seeing("idefics3"), image_size=SIZE, **options
+        )
+        return run, tune_magics.export(run, quant="f16")
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -35,6 +36,8 @@ class Hub:
         self.made_meanwhile = None
         self.outage = None
         """What every request is answered with, if anything."""
+        self.services = []
+        """Each is asked first, and gives None for what is not its own."""
 
     def settings(self, token=TOKEN):
         settings = {"HF_ENDPOINT": self.url, "HF_HOME": str(self._cache), "HF_TOKEN": token}
@@ -65,7 +68,8 @@ class Hub:
         }.items():
             monkeypatch.setattr(constants, name, value)
 
-    def answer(self, method, path, body, authorization):
+    def answer(self, method, address, body, authorization):
+        path = urlsplit(address).path
         self.requests.append((method, path))
         if method == "PUT":  # As on the hub, the signed address needs no token.
             self.objects[hashlib.sha256(body).hexdigest()] = body
@@ -77,8 +81,18 @@ class Hub:
             return (200, {"name": USER}) if "whoami" in path else (403, {}, {"X-Error-Message": said})
         if authorization != f"Bearer {TOKEN}":
             return 401, {"error": "Invalid credentials"}
+        for service in self.services:
+            if answer := service(method, address, body):
+                return answer
         if path == "/api/whoami-v2":
-            return 200, {"name": USER}
+            return 200, {"name": USER, "type": "user"}
+        if path == "/api/repos/delete":
+            request = json.loads(body)
+            return (
+                (200, {})
+                if self.repos.pop(f"{request['organization']}/{request['name']}", None)
+                else NOT_FOUND
+            )
         if path == "/api/validate-yaml":
             return 200, {}
         if path == "/api/repos/create":
@@ -140,7 +154,7 @@ class Hub:
         )
 
     def _mode(self, path):
-        large = path.endswith((".safetensors", ".gguf"))
+        large = path.endswith((".safetensors", ".gguf", ".zip"))
         return {"path": path, "uploadMode": "lfs" if large else "regular", "shouldIgnore": False}
 
     def _batch(self, request):
@@ -166,30 +180,40 @@ class Hub:
 
 
 @contextmanager
-def serving_hub(cache):
-    hub = Hub(cache)
+def serving(stand_in):
+    """Its `answer` gives a status, a body and perhaps headers. A body that is an iterator is streamed."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, content, *headers = hub.answer(
-                self.command, urlsplit(self.path).path, body, self.headers.get("Authorization")
+            status, content, *headers = stand_in.answer(
+                self.command, self.path, body, self.headers.get("Authorization")
             )
-            reply = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
-            usual = {"Content-Length": str(len(reply)), "Content-Type": "application/json"}
+            usual = {"Content-Type": "text/event-stream"}
+            if not isinstance(content, Iterator):
+                reply = content if isinstance(content, bytes) else json.dumps(content).encode()
+                usual, content = (
+                    {"Content-Length": str(len(reply)), "Content-Type": "application/json"},
+                    [reply],
+                )
             for key, value in (usual | (headers[0] if headers else {})).items():
                 self.send_header(key, value)
             self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else reply)
+            with suppress(ConnectionError):
+                self.wfile.writelines(() if self.command == "HEAD" else content)
 
-        do_HEAD = do_POST = do_PUT = do_GET
+        do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        hub.url = f"http://127.0.0.1:{server.server_port}"
+        stand_in.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield hub
+        yield stand_in
         server.shutdown()
+
+
+def serving_hub(cache):
+    return serving(Hub(cache))

@@ -10,6 +10,7 @@ import pytest
 
 import tune_magics as tune
 from tests.conftest import missing
+from tests.images.seeing import save_seeing
 from tests.tiny import stand_in_pack
 from tune_magics.base_models.packs import COURSE, COURSE_MODELS
 
@@ -23,6 +24,8 @@ def classroom(notebook, request, tmp_path, monkeypatch):
     if "quickstart" not in notebook:
         request.getfixturevalue("in_process_kernels")
         tiny = request.getfixturevalue("colour_run").adapter_path
+        if "images" in notebook:
+            tiny = save_seeing(tmp_path / "seeing", "gemma3")
         monkeypatch.setenv("TUNE_PACK", str(stand_in_pack(tmp_path / "source", tiny, COURSE_MODELS)))
     folder = tune.pack(tmp_path / "classroom").path
     monkeypatch.delenv("TUNE_PACK", raising=False)

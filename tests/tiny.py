@@ -51,6 +51,8 @@ TOKENS = {
     "llama3_1": (LLAMA3, "<|begin_of_text|>", "<|eot_id|>"),
     "llama3_2": (LLAMA3, "<|begin_of_text|>", "<|eot_id|>"),
     "gemma": (GEMMA, "<bos>", "<eos>"),
+    "qwen3_vl": (CHATML, None, "<|im_end|>"),
+    "smolvlm": (["<|im_start|>", "<end_of_utterance>"], None, "<end_of_utterance>"),
     "gemma3": (GEMMA, "<bos>", "<eos>"),
     "phi3_5": (PHI, None, "<|endoftext|>"),
     "phi4_mini": (PHI, None, "<|endoftext|>"),
@@ -116,6 +118,18 @@ WITH_VISION = {
         "gemma4_unified_text",
         {"mm_embed_dim": 16, "mm_posemb_size": 16, "output_proj_dims": 16},
     ),
+    "gemma3": ("gemma3_text", TOWER | {"image_size": 32, "patch_size": 4, "intermediate_size": 32}),
+    "idefics3": ("llama", TOWER | {"image_size": 32, "patch_size": 4, "intermediate_size": 32}),
+    "qwen3_vl": (
+        "qwen3_vl_text",
+        {
+            "depth": 2,
+            "hidden_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+            "deepstack_visual_indexes": [0],
+        },
+    ),
     "lfm2_vl": ("lfm2", TOWER | {"model_type": "siglip2_vision_model"}),
 }
 
@@ -173,7 +187,7 @@ def _gemma4_tokenizer(template, extra_special=(), corpus=CORPUS):
     return tokenizer
 
 
-def tiny_model(model_type="llama", tokenizer=None, **settings):
+def tiny_model(model_type="llama", tokenizer=None, outer=None, tower=None, **settings):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -201,10 +215,10 @@ def tiny_model(model_type="llama", tokenizer=None, **settings):
         return AutoModelForCausalLM.from_config(config)
     whole = {
         "text_config": config,
-        "vision_config": dict(vision),
-        "tie_word_embeddings": config.tie_word_embeddings,
+        "vision_config": vision | (tower or {}),
+        "tie_word_embeddings": getattr(config, "tie_word_embeddings", False),
     }
-    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **whole))
+    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **whole | (outer or {})))
 
 
 def save_tiny(folder, model_type="llama", template="smollm2", **settings):

@@ -19,6 +19,7 @@ from tune_magics.verbs.report import report as report
 from tune_magics.verbs.export import Export as Export, export as export
 from tune_magics.verbs.chat.verb import Chat as Chat, chat as chat
 from tune_magics.verbs.serve import Server as Server, serve as serve
+from tune_magics.verbs.deploy import deploy as deploy
 from tune_magics.verbs.publish import publish as publish
 from tune_magics.verbs.recipe.verb import recipe as recipe
 from tune_magics.verbs.runs.verb import runs as runs, stop as stop

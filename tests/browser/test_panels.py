@@ -10,8 +10,10 @@ from playwright.sync_api import expect
 from tests.conftest import colour_rows, write_jsonl
 from tests.display.lab import panel as panel_in
 from tests.display.written_runs import WrittenRun
+from tests.images.seeing import label_folder
 from tests.verbs.test_train import wait_for
 from tune_magics.records.events import Ended, Probed, Sample, Validated
+from tune_magics.store.runs import RunFolder
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror='window.injected=1'><b>bold</b> $1 and $2"
@@ -196,6 +198,35 @@ def test_chat_streams_stops_compares_and_saves_a_correction(lab, notebook, colou
     expect(panel.locator(".tune-side-name")).to_have_text("Base")
     panel.get_by_role("button", name="Stop").click()
     expect(panel.locator(".tune-transcript")).to_contain_text("Stopped.")
+
+
+def test_pictures_are_shown_by_check_and_eval_and_can_be_chosen_or_pasted_in_chat(lab, notebook, sighted):
+    run, export = sighted
+    data = label_folder(lab.root / "pictures", 2)
+    checked = panel_in(
+        notebook.add(f"%tune check pictures --model {RunFolder(run.path).job.model.name}"), "check"
+    )
+    expect(checked.locator(".tune-images img").first).to_be_visible()
+    expect(checked.locator(".tune-images").first).to_contain_text(re.compile(r"30 × 70, \d+ tokens"))
+    scored = panel_in(notebook.add(f"%tune eval {run.path} --data pictures --no-forgetting"), "eval")
+    expect(scored.locator(".tune-images img").first).to_be_attached()
+
+    panel = panel_in(notebook.add(f"%tune chat {export.path} --max-tokens 4"), "chat")
+    box = panel.get_by_label("Message")
+    panel.locator("input[type=file]").set_input_files(data / "red" / "1.png")
+    expect(panel.get_by_label("Remove image 1")).to_be_visible()
+    box.press("Enter")
+    expect(panel.locator(".tune-answer")).to_have_text("red")
+    panel.get_by_text("Start over").click()
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "pasted.png", { type: "image/png" }));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true, cancelable: true }));
+    }"""
+    box.evaluate(paste, list((data / "blue" / "1.png").read_bytes()))
+    expect(panel.get_by_label("Remove image 1")).to_be_visible()
+    box.press("Enter")
+    expect(panel.locator(".tune-answer")).to_have_text("blue")
 
 
 def test_keys_stay_in_the_chat_which_saves_only_approved_answers_to_its_own_file(

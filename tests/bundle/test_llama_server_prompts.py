@@ -71,6 +71,7 @@ def llama_server(model):
                     post("tokenize", content="a")
                     break
                 time.sleep(0.05)
+            post.url = f"http://127.0.0.1:{port}"
             yield post
         finally:
             server.kill()

@@ -220,7 +220,8 @@ def test_reasoning_is_kept_and_empty_tools_are_not():
         ([user("Hi"), assistant(" "), *TURNS], "empty-answer", False),
         ([user("Hi"), {"role": "tool", "content": "2"}, assistant("Yo")], "bad-turn", False),
         ([user("Hi"), assistant("Yo") | {"weight": 0}], "marked-bad", False),
-        ([user([{"type": "image_url", "image_url": "x"}]), assistant("A cat")], "not-text", False),
+        ([user([{"type": "image_url", "image_url": "x"}]), assistant("A cat")], "missing-image", False),
+        ([user([{"type": "input_audio", "input_audio": "x"}]), assistant("A cat")], "not-text", False),
         ('[{"role": "user", "content": "cut', "bad-turn", False),
     ],
 )

@@ -198,7 +198,9 @@ def test_a_fresh_process_gives_the_same_digest_and_imports_nothing_heavy():
     assert printed.split() == [read_checked(ROWS).digest]
 
 
-def test_progress_is_reported():
+def test_progress_is_reported(monkeypatch):
+    monkeypatch.setattr("tune_magics.data.reading._REPORT_SECONDS", 0)
+
     class Phases(list):
         def phase(self, label, done=None, total=None):
             self.append((label, done, total))

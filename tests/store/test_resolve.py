@@ -57,7 +57,10 @@ def test_a_verb_says_what_it_was_given(verb, tmp_path):
     (tmp_path / "cut.gguf").write_text("<html>")
     for given, says in [
         (tmp_path, "The adapter .* is of the type None"),
-        ("https://example.org/v1?key=secret", "The URL is an endpoint"),
+        (
+            "https://example.org/v1?key=secret",
+            "has a login" if verb is tune.chat else "The URL is an endpoint",
+        ),
         (tmp_path / "cut.gguf", "is not a GGUF file"),
         (tmp_path / "absent.gguf", "There is no file"),
         ("absent", "There is no run 'absent'"),

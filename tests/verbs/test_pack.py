@@ -18,7 +18,9 @@ from tune_magics.base_models.download import model_folder
 from tune_magics.base_models.hub import resolve_model
 from tune_magics.base_models.packs import COURSE_MODELS
 
-COMPILED_WHEELS = Path(os.environ.get("CACHE") or Path.home() / ".cache" / "tune-magics") / "wheels"
+COMPILED_WHEELS = (
+    Path(os.environ.get("CACHE") or Path.home() / ".cache" / "tune-magics") / "wheels-with-images"
+)
 
 
 @pytest.fixture

@@ -223,7 +223,7 @@ def test_the_openai_client_gets_the_trained_answer(colour_export, colour_home):
             assert "access-control-allow-origin" not in response.headers
         with pytest.raises(tune.TuneError, match="another --port"):
             tune.serve(colour_export, urlsplit(server.url).port)
-    assert not server._worker.alive
+    assert not server._service.is_up()
 
 
 def test_another_address_needs_a_key_and_a_key_is_enforced(colour_export, monkeypatch):

@@ -120,6 +120,8 @@ class Family:
     """Its other model types, such as that of a vision checkpoint which has it under `text_config`."""
     auto_class: str = "AutoModelForCausalLM"
     """The class that loads those of its model types which transformers does not list as causal language models."""
+    wrapper_ties: bool = True
+    """Whether such a class ties its head to the embedding, where config.json is silent."""
     mixer: str = ""
     """How the class of its convolutions or recurrent layers ends, if `tree_scan.py` can run it on a prefix tree."""
     fused_prefix: str | None = None
@@ -309,6 +311,14 @@ LFM2 = Conversion(
 )
 
 
+def _qwen3_vl_metadata(config: Config) -> dict[str, Any]:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return {
+        "rope.dimension_sections": [*rope.get("mrope_section", [24, 20, 20]), 0][:4],
+        "n_deepstack_layers": len(config.get("vision_config", {}).get("deepstack_visual_indexes", ())),
+    }
+
+
 def _qwen35_derived(config: Config) -> Config:
     kinds = config.get("layer_types") or ()
     period = kinds.index("full_attention") + 1 if "full_attention" in kinds else None
@@ -462,9 +472,18 @@ GEMMA4 = Conversion(
 # By the `model_type` of the text model.
 FAMILIES = {
     "llama": Family(
+        aliases=("idefics3", "smolvlm"),
+        auto_class="AutoModelForImageTextToText",
+        wrapper_ties=False,
         fused_prefix="Llama",
         plain_attention=True,
-        gguf=Conversion("llama", {"max_position_embeddings": 2048}, permute=True, ropes=LLAMA_ROPES),
+        gguf=Conversion(
+            "llama",
+            {"max_position_embeddings": 2048},
+            required=lambda config: {"text_model_type": "llama"} if "vision_config" in config else {},
+            permute=True,
+            ropes=LLAMA_ROPES,
+        ),
     ),
     "mistral": Family(
         fused_prefix="Mistral",
@@ -568,6 +587,25 @@ FAMILIES = {
         gguf=Conversion(
             "qwen3",
             {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
+            required=lambda config: {"attention_bias": False},
+            tensors=HEAD_NORMS,
+        ),
+    ),
+    "qwen3_vl_text": Family(
+        aliases=("qwen3_vl",),
+        auto_class="AutoModelForImageTextToText",
+        wrapper_ties=False,
+        fused_prefix="Qwen3VLText",
+        plain_attention=True,
+        gguf=Conversion(
+            "qwen3vl",
+            {
+                "max_position_embeddings": 128_000,
+                "num_key_value_heads": 32,
+                "head_dim": 128,
+                "rope_theta": 5e5,
+            },
+            metadata=_qwen3_vl_metadata,
             required=lambda config: {"attention_bias": False},
             tensors=HEAD_NORMS,
         ),

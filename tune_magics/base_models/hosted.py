@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible URL, as a teacher or a judge.
+"""A model behind an OpenAI-compatible URL, which teaches, judges, chats or is scored.
 
 The `openai` client retries timeouts, 429 and every 5xx, and waits as long as `Retry-After` asks.
 """
@@ -6,14 +6,17 @@ The `openai` client retries timeouts, 429 and every 5xx, and waits as long as `R
 import json
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tune_magics.errors import TuneError
-from tune_magics.records.examples import Message
-from tune_magics.records.resident import Sampling
+from tune_magics.records.examples import Message, Tools
+from tune_magics.records.jobs import Answer
+from tune_magics.records.resident import Answered, FinishReason, Piece, Sampling
 from tune_magics.records.synthesis import Endpoint
 
 TIMEOUT_SECONDS = 300
@@ -46,6 +49,12 @@ def as_reply(text: str | None) -> Reply:
     return Reply(answer) if answer else Reply(problem=CUT_OFF)
 
 
+def _text_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "".join(part["text"] for part in parts if part.get("type", "text") == "text")
+
+
 def endpoint_at(url: str, model: str, key_variable: str) -> Endpoint:
     if urlsplit(url).query or "@" in urlsplit(url).netloc:
         raise TuneError(
@@ -58,19 +67,21 @@ def endpoint_at(url: str, model: str, key_variable: str) -> Endpoint:
 class HostedModel:
     batch_size = 4
 
-    def __init__(self, endpoint: Endpoint, key_variable: str) -> None:
+    def __init__(self, endpoint: Endpoint, key_variable: str, key: str | None = None) -> None:
         import openai  # It takes a second, and few cells need it.
 
         self._endpoint, self._key_variable = endpoint, key_variable
-        self._key = os.environ.get(key_variable, "").strip()
+        self._key = (os.environ.get(key_variable, "") if key is None else key).strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise TuneError(f"{key_variable} holds characters that no key has.", "Paste the key again.")
         # Left to itself, the client would send the user's OpenAI key and account to any other host.
         no_account: Any = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
+        # A Hugging Face endpoint that has scaled to zero then holds the request while it wakes.
+        waking = {"X-Scale-Up-Timeout": str(TIMEOUT_SECONDS - 10)} if key_variable == "HF_TOKEN" else {}
         self._client = openai.OpenAI(
             base_url=endpoint.url,
             api_key=self._key or "none",
-            default_headers=no_account,
+            default_headers=no_account | waking,
             timeout=openai.Timeout(TIMEOUT_SECONDS, connect=10),
             max_retries=FIRST_RETRIES,
         )
@@ -88,50 +99,104 @@ class HostedModel:
         with ThreadPoolExecutor(self.batch_size) as pool:
             return list(pool.map(reply, range(len(chats))))
 
-    def models(self) -> list[str]:
-        """The names that the server lists. Empty if it lists none, or cannot be asked."""
+    def models(self) -> dict[str, int]:
+        """The names that the server lists, each with when it was made. Empty if it cannot be asked."""
         import openai
 
         try:
-            return [
-                str(model.id) for model in self._client.with_options(max_retries=0).models.list().data or ()
-            ]
+            listed = self._client.with_options(max_retries=0).models.list().data or ()
+            return {str(model.id): int(getattr(model, "created", 0) or 0) for model in listed}
         except (openai.OpenAIError, AttributeError, ValueError):
-            return []
+            return {}
+
+    def answer(self, chat: list[Message], tools: Tools | None, max_tokens: int) -> Answer:
+        """The greedy answer, to be scored. Calls of tools come as JSON."""
+        settings = {"temperature": 0, "max_tokens": max_tokens}
+        response = self._unless_refused(chat, settings, {"tools": tools} if tools else {})
+        if isinstance(response, str):
+            return Answer(skipped=f"It was {response}.")
+        self._read(response.text)  # It raises for what is no completion.
+        choice = (json.loads(response.text)["choices"] or [{}])[0]
+        message = choice.get("message") or {}
+        calls = [json.dumps(call["function"]) for call in message.get("tool_calls") or ()]
+        ending = str(choice.get("finish_reason") or "").lower()
+        text = "".join([_text_of(message), *calls])
+        return Answer(text=text, stopped=ending in (*_ENDED_BY_ITSELF, "tool_calls"))
+
+    def stream(self, chat: list[Message], sampling: Sampling) -> Iterator[Piece | Answered]:
+        settings = sampling.model_dump(
+            include={"temperature", "max_tokens", "top_p", "seed"}, exclude_none=True
+        )
+        others = sampling.model_dump(include={"top_k", "repeat_penalty"}, exclude_defaults=True)
+        if sampling.thinking is not None:
+            others["chat_template_kwargs"] = {"enable_thinking": sampling.thinking}
+        if sampling.json_schema is not None:
+            schema = {"name": "answer", "schema": sampling.json_schema}
+            others["response_format"] = {"type": "json_schema", "json_schema": schema}
+        began, pieces, ending = time.monotonic(), 0, None
+        with (
+            self._explained(),
+            self._post(chat, settings, {"stream": True, "extra_body": others}).parse() as chunks,
+        ):
+            for choice in (choice for chunk in chunks for choice in chunk.choices):
+                ending = choice.finish_reason or ending
+                if choice.delta.content:
+                    pieces += 1
+                    yield Piece(text=choice.delta.content)
+        if ending is None:
+            raise TuneError(f"{self._endpoint.url} broke off its answer.", "Ask again.")
+        reason: FinishReason = "max_tokens" if ending == "length" else "stop"
+        yield Answered(reason=reason, tokens=pieces, seconds=time.monotonic() - began)
 
     def _reply(self, chat: list[Message], settings: dict[str, Any]) -> Reply:
+        response = self._unless_refused(
+            [{key: turn[key] for key in ("role", "content")} for turn in chat], settings, {}
+        )
+        return Reply(problem=response) if isinstance(response, str) else self._read(response.text)
+
+    def _unless_refused(self, chat: list[Message], settings: dict[str, Any], more: dict[str, Any]) -> Any:
+        """The response, or as text why this prompt was refused."""
         import openai
 
-        try:
+        with self._explained():
             try:
-                return self._read(self._post(chat, settings))
+                return self._post(chat, settings, more)
             except openai.APIStatusError as error:
                 if error.status_code not in _MAY_CONCERN_ONE_PROMPT:
                     raise
                 # Services share no code for "not this prompt", so see whether another one is answered.
-                self._post(_HARMLESS, settings)
-                return Reply(problem=f"refused ({error.status_code}: {self._said(error.body)[:100]})")
+                self._post(_HARMLESS, settings, {})
+                return f"refused ({error.status_code}: {self._said(error.body)[:100]})"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        import openai
+
+        try:
+            yield
         except openai.APIStatusError as error:
             raise self._failure(error.status_code, error.body) from None
-        except openai.APIConnectionError as error:
+        except Exception as error:
+            # In the middle of a stream, the HTTP library's own errors come through.
+            if not isinstance(error, openai.APIError) and "http" not in type(error).__module__:
+                raise
             raise TuneError(
                 f"Could not reach {self._endpoint.url}: {self._said(str(error.__cause__ or error))}.",
                 f"Check the address, and that the server runs. {RESUMES}",
             ) from None
 
-    def _post(self, chat: list[Message], settings: dict[str, Any]) -> str:
+    def _post(self, messages: Any, settings: dict[str, Any], more: dict[str, Any]) -> Any:
         """OpenAI's reasoning models refuse `max_tokens` and `temperature`; Gemini and Mistral, `seed`."""
         import openai
 
         unsupported = self.unsupported
-        messages: Any = [{"role": turn["role"], "content": turn["content"]} for turn in chat]
         while True:
             sent = {name: value for name, value in settings.items() if name not in unsupported}
             if "max_tokens" in unsupported:  # The newer name is not the first choice: Ollama ignores it.
                 sent["max_completion_tokens"] = settings["max_tokens"]
             try:
                 completions = self._client.chat.completions.with_raw_response
-                response = completions.create(model=self._endpoint.model, messages=messages, **sent)
+                response = completions.create(model=self._endpoint.model, messages=messages, **sent, **more)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 named = (settings.keys() & re.findall(r"\w+", error.response.text)) - unsupported
                 if not named:
@@ -140,7 +205,7 @@ class HostedModel:
             else:
                 self.unsupported |= unsupported
                 self._client.max_retries = LATER_RETRIES
-                return response.text
+                return response
 
     def _read(self, body: str) -> Reply:
         try:
@@ -149,9 +214,7 @@ class HostedModel:
                 raise self._failure(200, answer["error"])
             choice = (answer["choices"] or [{"finish_reason": "content_filter"}])[0]
             message, ending = choice.get("message") or {}, str(choice.get("finish_reason") or "").lower()
-            content = message.get("content") or ""
-            parts = content if isinstance(content, list) else [{"text": content}]
-            reply = as_reply("".join(part["text"] for part in parts if part.get("type", "text") == "text"))
+            reply = as_reply(_text_of(message))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise TuneError(
                 f"{self._endpoint.url} did not answer as an OpenAI-compatible server does.",

@@ -103,11 +103,11 @@ def _local_model(folder: Path) -> ModelRef:
 def fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILE_SUFFIXES):
-        digest.update(path.name.encode() + _sampled_digest(path))
+        digest.update(path.name.encode() + sampled_digest(path))
     return digest.hexdigest()[:40]
 
 
-def _sampled_digest(path: Path, piece: int = 4096, pieces: int = 4096) -> bytes:
+def sampled_digest(path: Path, piece: int = 4096, pieces: int = 4096) -> bytes:
     """A digest of a small file, or of evenly spread pieces of a large one. Unlike a timestamp, it survives copying."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())

@@ -9,7 +9,11 @@ from tune_magics.records.base import Record
 # An installed wheel has the notebooks inside the package, and a checkout has them beside it.
 PACKAGED = Path(__file__).parents[1] / "course"
 COURSE = PACKAGED if PACKAGED.is_dir() else Path(__file__).parents[2] / "notebooks"
-COURSE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+COURSE_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+)
 
 MANIFEST = "tune-pack.json"
 PACK_FORMAT = 1

@@ -187,6 +187,10 @@ def _files(folder: Path, files: Sequence[GgufFile]) -> list[str]:
         for path in sorted(folder.glob("*-lora.gguf"))
         if path.name not in {file.name for file in files}
     ]
+    if mmproj := files[0].mmproj:
+        sections.append(
+            f"{markdown_text(mmproj)} is the vision tower. Keep it beside the model, and give it to llama.cpp as `--mmproj`."
+        )
     if (folder / "merged").is_dir():
         sections.append("`merged/` holds the merged model in safetensors, for transformers.")
     return [*sections, "To check a copy of this folder, run `sha256sum -c SHA256SUMS` in it."]

@@ -1,6 +1,7 @@
 """Write a translation as the Go template that Ollama runs."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from tune_magics.bundle import go_tools
 from tune_magics.bundle.go_code import Lines, action, block, cases, choice, refusal, text
@@ -33,6 +34,7 @@ def go_template(translation: Translation, trained_system: str | None) -> str | N
         *block("range $i, $message := .Messages", writer.message()),
         *writer.cue(),
         *writer.trimmers(),
+        *writer.image_margins(),
     ]
     if translation.tools:
         # Ollama learns what opens a call from the first bare text under a test of `.ToolCalls`.
@@ -151,11 +153,36 @@ class _Writer:
         return self._segment(segment[:-1]) + reasoning + self._segment(segment[-1:])
 
     def _segment(self, segment: Segment) -> Lines:
-        return [
-            line
-            for piece in segment
-            for line in (text(piece) if isinstance(piece, str) else self._fill(piece))
-        ]
+        lines: Lines = []
+        vision = self._translation.vision
+        for piece, following in pairwise([*segment, ""]):
+            is_turn = isinstance(following, Placeholder) and following.source == "turn"
+            if not isinstance(piece, str):
+                has_margins = vision and vision.margin and piece.source == "turn"
+                spaced = action('template "images" $message.Content') if has_margins else []
+                lines += choice("$message.Images", spaced, self._fill(piece)) if spaced else self._fill(piece)
+            elif is_turn and vision and vision.joined_to and piece.endswith(f"{vision.joined_to} "):
+                lines += text(piece[:-1]) + block(
+                    f"if not ({_opens_with_image('$message.Content')})", text(" ")
+                )
+            else:
+                lines += text(piece)
+        return lines
+
+    def image_margins(self) -> Lines:
+        """Ollama opens a message with [img-0], [img-1] and so on."""
+        if not (vision := self._translation.vision) or not vision.margin:
+            return []
+        tag = (
+            text(vision.margin)
+            + action("slice . 0 7")
+            + text(vision.margin)
+            + action('template "images" (slice . 7)')
+        )
+        return block(
+            'define "images"',
+            choice(f'and ({_opens_with_image(".")}) (eq (slice . 6 7) "]")', tag, action(".")),
+        )
 
     def _fill(self, placeholder: Placeholder) -> Lines:
         if placeholder.source == "arguments":
@@ -189,6 +216,10 @@ class _Writer:
             }
             lines += block(f'define "{name}"', cases(branches, action(".")))
         return lines
+
+
+def _opens_with_image(content: str) -> str:
+    return f'and (ge (len {content}) 7) (eq (slice {content} 0 5) "[img-")'
 
 
 def _before_unfinished_answer(layout: PromptLayout) -> Segment:

@@ -30,7 +30,9 @@ def modelfile(
         )
     stops = [value for token in chat_format.stop_tokens if (value := modelfile_value(token))]
     sections = [
-        f"FROM ./{file.name}",  # Ollama reads to the end of the line, so spaces need no quotes.
+        "\n".join(
+            f"FROM ./{name}" for name in (file.name, file.mmproj) if name
+        ),  # Ollama reads to the end of the line, so spaces need no quotes.
         "# Greedy answers, as in the notebook. Ollama's own repeat penalty would change them.\n"
         "PARAMETER temperature 0\n"
         "PARAMETER repeat_penalty 1.0\n"
@@ -76,6 +78,8 @@ def sh_script(name: str, modelfiles: Mapping[str, GgufFile], digests: Mapping[st
         f"  {file.quant}) modelfile={modelfile} gguf={shlex.quote(file.name)} digest={digests[file.name]} ;;"
         for modelfile, file in modelfiles.items()
     )
+    mmproj = modelfiles["Modelfile"].mmproj
+    tower = f" {shlex.quote(mmproj)}" if mmproj else ""
     others = "".join(f"\nFor {quant}, run: sh install.sh $name {quant}" for quant in quants[1:])
     return f"""\
 #!/bin/sh
@@ -93,7 +97,7 @@ case $quant in
 esac
 
 command -v ollama >/dev/null || fail "Ollama is not installed. Get it from https://ollama.com/download."
-for file in "$gguf" "$modelfile"; do
+for file in "$gguf" "$modelfile"{tower}; do
   [ -f "$file" ] || fail "$file is missing. Put it in the same folder as this script.{others}"
 done
 
@@ -116,6 +120,8 @@ def powershell_script(name: str, modelfiles: Mapping[str, GgufFile], digests: Ma
         f"    {file.quant} = '{modelfile}', {powershell_string(file.name)}, '{digests[file.name]}'"
         for modelfile, file in modelfiles.items()
     )
+    mmproj = modelfiles["Modelfile"].mmproj
+    tower = f", {powershell_string(mmproj)}" if mmproj else ""
     return f"""\
 # Installs this model into Ollama. Usage: powershell -ExecutionPolicy Bypass -File install.ps1 [NAME [QUANT]]
 param([string]$Name = '{name}', [string]$Quant = '{quants[0]}')
@@ -133,7 +139,7 @@ $modelfile, $gguf, $digest = $choices[$Quant]
 if (-not (Get-Command ollama -ErrorAction SilentlyContinue)) {{
     Fail 'Ollama is not installed. Get it from https://ollama.com/download.'
 }}
-foreach ($file in $gguf, $modelfile) {{
+foreach ($file in $gguf, $modelfile{tower}) {{
     if (-not (Test-Path -LiteralPath (Join-Path $PSScriptRoot $file))) {{
         Fail "$file is missing. Put it in the same folder as this script."
     }}

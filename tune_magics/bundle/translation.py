@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tune_magics.base_models.vision import VISIONS, Vision
 from tune_magics.bundle.segments import Render, Segment, marker, segments
 from tune_magics.bundle.tool_layout import (
     TOOLS,
@@ -102,6 +103,7 @@ class Translation:
     tools: ToolSyntax | None = None
     """None: the Go template refuses tools."""
     call_tag: str = ""
+    vision: Vision | None = None
     directives: dict[str, str] = field(default_factory=dict)
     """For the Modelfile: Ollama's built-in `PARSER` of answers, and its `RENDERER` of prompts."""
 
@@ -165,6 +167,9 @@ def translate(chat_format: ChatFormat) -> Translation:
         return Translation(None, limits=(limit,))
     limits = [*_differences(render, trained), *_ignored_switches(render, trained, chat_format.template)]
 
+    if form := chat_format.images:
+        limits += filter(None, [VISIONS[form.projector].limit.format(size=form.size)])
+
     cue_opens_reasoning = trained.default.render(conversation(None, "Why?")).rstrip().endswith("<think>")
     thinks = cue_opens_reasoning or (bool(chat_format.thinking) and "<think>" in chat_format.template)
     renders: list[Callable[..., str | None]] = [render]
@@ -203,6 +208,7 @@ def translate(chat_format: ChatFormat) -> Translation:
         tools=syntax,
         call_tag=tag,
         directives=directives,
+        vision=VISIONS[chat_format.images.projector] if chat_format.images else None,
     )
 
 

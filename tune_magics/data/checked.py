@@ -16,6 +16,7 @@ import numpy as np
 from tune_magics import units
 from tune_magics.data.checks.duplicates import Fingerprints, Indices, first_equal
 from tune_magics.data.checks.findings import ProblemLog
+from tune_magics.data.images import with_typed_parts
 from tune_magics.data.rows import FILE, GENERATED_BY, PASSAGE, Cells, Flaw
 from tune_magics.data.spool import LazyList, Spool
 from tune_magics.errors import TuneError
@@ -59,7 +60,7 @@ class CheckedData:
     def examples(self) -> Sequence[dict[str, Any]]:
         """As dicts, for the public `.examples`. Our own code uses `located`."""
         encoded = self.encoded
-        return LazyList(len(encoded), lambda index: json.loads(encoded[index]))
+        return LazyList(len(encoded), lambda index: with_typed_parts(json.loads(encoded[index])))
 
     @cached_property
     def problems(self) -> Sequence[Problem]:
@@ -145,7 +146,8 @@ def write_rows(data: CheckedData, rows: Sequence[int], path: Path) -> None:
 
 def _with_mark(data: CheckedData, row: int) -> bytes:
     origin = data.origin(row)
-    return json.dumps(data.examples[row] | origin).encode() if origin else data.encoded[row]
+    is_changed = origin or data.summary.images
+    return json.dumps(data.examples[row] | origin).encode() if is_changed else data.encoded[row]
 
 
 def _on_one_line(encoded: bytes) -> bytes:

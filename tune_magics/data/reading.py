@@ -3,24 +3,30 @@
 import hashlib
 import json
 import pickle
+import re
 import sys
 import tempfile
+import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from tune_magics import units
+from tune_magics.data import limits
 from tune_magics.data.checked import CheckedData, first_errors
 from tune_magics.data.checks.column_remarks import column_remarks
 from tune_magics.data.checks.findings import CATALOGUE, ProblemLog, file_of, place_of
 from tune_magics.data.checks.inspection import Inspection
+from tune_magics.data.images import ImageLoader, find_file, is_embedded
 from tune_magics.data.readers.documents import UnreadableDocument
-from tune_magics.data.readers.sources import Source, open_source
+from tune_magics.data.readers.sources import Source, download, open_source
 from tune_magics.data.rows import FILE, GENERATED_BY, PASSAGE, BrokenRow, Cells, Flaw, Request, listed
 from tune_magics.data.selection import RowSlice, draw, mixed, parse_split, require_shares
-from tune_magics.data.sensitive import printable
+from tune_magics.data.sensitive import printable, quote
 from tune_magics.data.shapes.columns import ColumnRoles, choose_layouts, require_known_roles
 from tune_magics.data.shapes.examples import make_example
+from tune_magics.data.shapes.image_slots import fill_slots, references
 from tune_magics.data.shapes.joins import Joins
 from tune_magics.data.shapes.json_values import as_text
 from tune_magics.data.shapes.layouts import nested_fields, rewritten
@@ -34,7 +40,7 @@ from tune_magics.records.examples import Example
 from tune_magics.records.reports import DataSummary
 from tune_magics.scratch import Scratch
 
-_REPORT_EVERY = 2000
+_REPORT_SECONDS = 0.2
 _PREVIEWED = RowSlice(stop="500")
 
 Layouts = Mapping[tuple[str, ...], ColumnRoles]
@@ -237,9 +243,32 @@ class _Check:
     ) -> None:
         rows.require_any()
         self._rows, self._given, self._system, self._reporter = rows, given, system, reporter
-        self._main, self._layouts = choose_layouts(
-            rows.profile, given, rows.keeps_columns, len(rows.source.names) > 1
+        self._load_image = ImageLoader(_fetch_image)
+        choose = partial(
+            choose_layouts,
+            rows.profile,
+            prompts_suffice=rows.keeps_columns,
+            has_several_sources=len(rows.source.names) > 1,
         )
+        self._main, self._layouts = choose(given)
+        if column := self._column_of_absent_images():
+            rows.request.remarks.append(Flaw("unread-images", f"The column {quote(column)} is not used."))
+            self._main, self._layouts = choose({**given, "image": ""})
+
+    def _column_of_absent_images(self) -> str | None:
+        """A table of text may name images that nobody meant to train on, such as those of a shop's products."""
+        columns, rows = self._main.columns, self._rows
+        if "image" not in columns or "image" in self._given or not columns.keys() & {"prompt", "messages"}:
+            return None
+        folders = list(dict.fromkeys(folder for part in rows.source.parts for folder in part.folders))
+        for cells in rows.profile.first_rows:
+            found = (
+                is_embedded(name) or find_file(name, folders)
+                for name in references(cells.get(columns["image"]))
+            )
+            if any(found) or re.search("<image>|'type': 'image'", str(cells)):
+                return None
+        return columns["image"]
 
     def check(self, mix: Sequence[float] | None, limit: int | None) -> CheckedData:
         rows, main, log = self._rows, self._main, self._rows.log
@@ -252,7 +281,7 @@ class _Check:
             place, cells, flaw, original = rows[number]
             flaws, index = [flaw] if flaw else [], len(inspection.places)
             try:
-                inspection.add(self._example(cells, flaws), place, flaws)
+                inspection.add(self._example(place, cells, flaws), place, flaws)
             except BrokenRow as broken:
                 log.add(_with_missing_keys(broken.flaw, self._layouts, cells), place)
                 skipped.append(pickle.dumps((place, index, original or cells)))
@@ -296,6 +325,7 @@ class _Check:
             columns={role: printable(name) for role, name in main.columns.items()},
             rows=len(inspection.places),
             skipped=len(skipped),
+            images=len(inspection.first_with_image),
             labels=labels,
             findings=log.findings(),
         )
@@ -318,16 +348,20 @@ class _Check:
             guessed_columns=main.is_guess,
         )
 
-    def _example(self, cells: Cells | None, flaws: list[Flaw]) -> Example:
+    def _example(self, place: int, cells: Cells | None, flaws: list[Flaw]) -> Example:
         if cells is None:
             raise BrokenRow(*flaws[0])
         layout = self._layouts[tuple(cells)]
-        return make_example(layout.kind, layout.values(cells), self._system, flaws)
+        example = make_example(layout.kind, layout.values(cells), self._system, flaws)
+        fill_slots(
+            example, partial(self._load_image, folders=self._rows.source.parts[file_of(place)].folders)
+        )
+        return example
 
     def _is_usable(self, number: int) -> bool:
-        _, cells, flaw, _ = self._rows[number]
+        place, cells, flaw, _ = self._rows[number]
         try:
-            self._example(cells, [flaw] if flaw else [])
+            self._example(place, cells, [flaw] if flaw else [])
         except BrokenRow:
             return False
         return True
@@ -356,12 +390,19 @@ class _Check:
         return array("q", filter(set(taken).__contains__, every))
 
 
+def _fetch_image(url: str) -> bytes:
+    with Scratch() as scratch:
+        return download(url, scratch, None, limits.IMAGE_BYTES).read_bytes()
+
+
 def _with_progress(
     reporter: Reporter | None, label: str, items: Iterable[Item], total: int | None = None
 ) -> Iterator[Item]:
+    due = 0.0
     for done, item in enumerate(items):
-        if reporter is not None and not done % _REPORT_EVERY:
+        if reporter is not None and (now := time.monotonic()) >= due:
             reporter.phase(label, done, total)
+            due = now + _REPORT_SECONDS
         yield item
 
 

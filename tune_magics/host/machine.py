@@ -109,6 +109,34 @@ def peak_resident_bytes() -> int:
     return getattr(memory, "peak_wset", memory.rss)
 
 
+def device_count(asked: int | None, use_all: bool, shard: bool | None, machines: int = 1) -> int:
+    """How many processes of this machine train."""
+    gpus = len(visible_gpus())
+    devices = asked or (max(gpus, 1) if shard or use_all else 1)
+    if devices > 1 and (0 < gpus < devices or likely_device() == "mps"):
+        raise TuneError(
+            f"--devices is {devices}, and this machine shows {max(gpus, 1)}.", "Lower it, or leave it out."
+        )
+    # Each process holds the whole model. Two are allowed anywhere, for trying it out.
+    if not gpus and devices > (cores := max(psutil.cpu_count() or 1, 2)):
+        raise TuneError(
+            f"--devices is {devices:,}, but this machine has no GPU, and room for {cores} processes.",
+            "Lower it, or leave it out.",
+        )
+    if shard and devices * machines == 1:
+        raise TuneError(
+            "--shard divides a model among several devices, and this run has one.",
+            "Leave it out. Or, to try it on a CPU, add --devices 2.",
+        )
+    return devices
+
+
+def device_environment(devices: int) -> dict[str, str]:
+    """Show the worker only the GPUs that it is to use, one for each process."""
+    gpus = list(visible_gpus())
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[:devices])} if gpus else {}
+
+
 def visible_gpus() -> dict[str, int]:
     """Each GPU's memory in bytes, by the id that CUDA_VISIBLE_DEVICES takes."""
     if likely_device() != "cuda" or not shutil.which("nvidia-smi"):

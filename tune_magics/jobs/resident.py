@@ -14,6 +14,7 @@ from tune_magics.jobs.executors.local import spawn
 from tune_magics.records.base import Record, Reporter
 from tune_magics.records.events import Ended, Phase
 from tune_magics.records.examples import Message
+from tune_magics.records.images import image_files, images_in
 from tune_magics.records.resident import Answered, Ask, Inspect, Load, Piece, Ready, Reply, Sampling, Seen
 from tune_magics.scratch import keep_scratch, make_scratch, remove_scratch
 from tune_magics.store.job_folder import reported_failure, unexplained_exit
@@ -63,7 +64,12 @@ class Resident:
         self, messages: list[Message], sampling: Sampling, without_adapter: bool = False
     ) -> Iterator[Piece | Answered]:
         """Leaving the iterator early, or asking something else, cancels the answer."""
-        request_id = self._request(messages=messages, sampling=sampling, without_adapter=without_adapter)
+        images = [
+            (image, image_files.path(image)) for turn in messages for image in images_in(turn["content"])
+        ]
+        request_id = self._request(
+            messages=messages, sampling=sampling, without_adapter=without_adapter, images=images
+        )
         try:
             while request_id == self._latest_id:
                 reply = self._receive(request_id)

@@ -128,6 +128,16 @@ def request_stop(folder: JobFolder) -> None:
     executor_of(folder).stop(folder)
 
 
+def stop_and_wait(folder: JobFolder) -> None:
+    """Raises if the job is on a machine that could not be told."""
+    was_away = folder.away_file.exists()
+    request_stop(folder)
+    if wait(folder):
+        raise KeyboardInterrupt
+    if was_away and folder.status == "failed":
+        raise folder.failure()
+
+
 def _launch(job: Job[FolderT]) -> Launch[FolderT] | None:
     """None while the job's last worker has ended but not yet exited."""
     with _locked(job.parent):

@@ -16,6 +16,12 @@ DEFAULT_MODELS = {
     "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 
+DEFAULT_IMAGE_MODELS = {"cuda": "Qwen/Qwen3-VL-2B-Instruct"} | dict.fromkeys(
+    ("mps", "cpu"), "HuggingFaceTB/SmolVLM-256M-Instruct"
+)
+# The tower's work grows with the square of this. Each family takes the nearest size that it has.
+IMAGE_SIZES = {"cuda": 896, "mps": 512, "cpu": 512}
+
 ENOUGH_STEPS = 100
 # Labels, records and calls teach little in one pass, and are learned exactly. Longer answers are overfitted sooner.
 SHORT_ANSWER_TOKENS, SHORT_ANSWER_EPOCHS = 64, 3

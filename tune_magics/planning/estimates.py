@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from tune_magics.planning.defaults import sampled_tokens
 from tune_magics.planning.memory import (
+    ONE_DEVICE,
     Memory,
+    Spread,
+    divided_bytes,
     fits,
     plan_training,
     room,
@@ -59,6 +63,8 @@ TOUCHES = 38
 LOGIT_BYTES = 18
 # What it takes Python to start one kernel. A GPU cannot go faster.
 LAUNCH_SECONDS = {"cpu": 4e-5, "cuda": 2.2e-5, "mps": 4e-5}
+# Each second between devices: over loopback, and as assumed for PCIe 3.
+LINK_BYTES = {"cpu": 7e8, "cuda": 6e9, "mps": 7e8}
 BITS: dict[Quant, float] = {
     "f16": 16, "q8_0": 8.5, "q6_k": 6.56, "q5_k_m": 5.65, "q4_k_m": 4.8, "q3_k_m": 3.85, "q2_k": 3.0
 }  # fmt: skip
@@ -81,14 +87,15 @@ class Forecast:
         return self.memory.total
 
 
-def plan_run(settings: TrainSettings, survey: Survey, devices: int = 1) -> TrainPlan:
+def plan_run(settings: TrainSettings, survey: Survey, spread: Spread = ONE_DEVICE) -> TrainPlan:
     """The plan that fits the device's memory, with as many of its default epochs as fit the user's patience."""
-    plan = plan_training(settings, survey, devices)
+    plan = plan_training(settings, survey, spread)
     if not plan.steps or settings.epochs or settings.max_steps:
         return plan
     per_epoch = math.ceil(plan.train_rows / settings.batch_size)
     usual = survey.model_copy(update={"device": _usual(survey.device)})
-    epochs = max(int(PATIENT_SECONDS / step_seconds(usual, settings, plan) / per_epoch), 1)
+    unsharded = plan.model_copy(update={"shards": 1})  # Sharding must not change what is trained.
+    epochs = max(int(PATIENT_SECONDS / step_seconds(usual, settings, unsharded) / per_epoch), 1)
     return plan.model_copy(update={"steps": min(plan.steps, epochs * per_epoch)})
 
 
@@ -99,8 +106,15 @@ def _usual(device: Device) -> Device:
     return next(named, GPUS["l4" if device.native_bf16 else "t4"])
 
 
-def forecast(survey: Survey, settings: TrainSettings, devices: int = 1) -> Forecast:
-    plan = plan_run(settings, survey, devices)
+def rented_device(gpu: str | None, gigabytes: float) -> Device:
+    """From a price list. A GPU that is not in GPUS is taken to be as quick as an L4."""
+    own: dict[str, Any] = {"name": gpu or "CPU", "memory_bytes": round(gigabytes * 1e9)}
+    listed = Device(kind="cuda" if gpu else "cpu", native_bf16=bool(gpu and "t4" not in gpu.lower()), **own)
+    return _usual(listed).model_copy(update=own)
+
+
+def forecast(survey: Survey, settings: TrainSettings, spread: Spread = ONE_DEVICE) -> Forecast:
+    plan = plan_run(settings, survey, spread)
     return Forecast(
         plan=plan,
         memory=training_memory(survey, settings, plan),
@@ -119,7 +133,9 @@ def run_seconds(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> flo
     rows = plan.steps * plan.train_rows / math.ceil(plan.train_rows / batch)
     validations = max(1, min(10, rows // (4 * plan.val_rows))) if plan.val_rows else 0
     row_seconds = step_seconds(survey, settings, plan) / batch
-    return min(limit, (rows + 0.4 * validations * plan.val_rows) * row_seconds)
+    tower_rate = SHARE_OF_MEASURED * survey.device.flops["bf16" if plan.precision == "bf16" else "fp32"]
+    features = survey.rows.tower_operations / tower_rate
+    return features + min(limit, (rows + 0.4 * validations * plan.val_rows) * row_seconds)
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,8 @@ class Work:
     traffic: float
     """In bytes."""
     launches: float
+    received: float = 0.0
+    """Bytes of weights from the other devices."""
 
 
 def step_seconds(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> float:
@@ -139,7 +157,10 @@ def step_seconds(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> fl
             + work.traffic / device.bandwidth
         )
         launching = work.launches * LAUNCH_SECONDS[device.kind]
-        seconds += sharing * busy + launching if device.kind == "cpu" else max(busy, launching)
+        waiting = work.received / LINK_BYTES[device.kind]
+        seconds += (
+            sharing * busy + launching + waiting if device.kind == "cpu" else max(busy, launching, waiting)
+        )
     return seconds
 
 
@@ -176,11 +197,18 @@ def step_work(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> list[
     traffic += (plan.tuning == "qlora") * passes * sweeps * (width + 0.5) * shape.body
     launches = LAYER_LAUNCHES * shape.layers / 2
     unfused = 1.6 if plan.tuning == "dora" else 1
-    work = [Work(unfused * operations, unfused * traffic, unfused * passes * sweeps * launches)]
+    foreign = divided_bytes(shape, plan.tuning, width) * (1 - 1 / plan.shards)
+    received = foreign * passes * (sweeps - plan.checkpointing)
+    work = [Work(unfused * operations, unfused * traffic, unfused * passes * sweeps * launches, received)]
     if method.samples:  # Each token that is sampled reads every weight.
         reading = answer * width * (shape.body + head)
         work.append(
-            Work(2 * (tokens * shape.body + targets * head), reading + traffic / sweeps, answer * launches)
+            Work(
+                2 * (tokens * shape.body + targets * head),
+                reading + traffic / sweeps,
+                answer * launches,
+                answer * foreign,
+            )
         )
     return work
 

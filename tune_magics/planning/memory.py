@@ -14,7 +14,7 @@ from tune_magics.planning.defaults import (
     watches_overfitting,
 )
 from tune_magics.planning.methods import METHODS, uses_reference
-from tune_magics.planning.optimizers import optimizer_of, whole_parameters
+from tune_magics.planning.optimizers import choose_optimizer, optimizer_of, whole_parameters
 from tune_magics.records.jobs import TrainSettings
 from tune_magics.records.models import Device, ModelShape, Precision, RowSizes, Survey, TrainPlan, Tuning
 
@@ -31,6 +31,8 @@ KEPT_SCORES = 1024
 NF4_BYTES = 0.52
 # Freed blocks that the allocator holds on to, because steps differ in size.
 SLACK = 1.35
+# A sharded pass holds the layer at work and the next one whole, each with the buffer that it arrived in.
+GATHERED_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,43 @@ class Memory:
     @property
     def total(self) -> int:
         return round(self.runtime + self.weights + self.adapter + self.optimizer + self.activations)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The devices that a run may use."""
+
+    devices: int = 1
+    """On each machine."""
+    machines: int = 1
+    shard: bool | None = None
+    """None: only if the model does not fit otherwise."""
+
+    def shard_counts(self, settings: TrainSettings) -> list[int]:
+        """Into how many parts the model may be divided, the quickest first."""
+        processes = self.devices * self.machines
+        if self.shard and (reason := why_not_shardable(settings)):
+            raise reason
+        if self.shard is False or processes == 1 or why_not_shardable(settings):
+            return [1]
+        return [processes] if self.shard else [1, processes]
+
+
+ONE_DEVICE = Spread()
+
+
+def why_not_shardable(settings: TrainSettings) -> TuneError | None:
+    if settings.tuning == "dora":
+        return TuneError(
+            "DoRA starts from the norms of whole weights, so it cannot be sharded.",
+            "Use --tuning lora, or leave out --shard.",
+        )
+    if settings.tuning == "full" and choose_optimizer(settings) != "adamw":
+        return TuneError(
+            f"--optimizer {settings.optimizer} cannot update a weight in parts, as sharded full tuning needs.",
+            "Use adamw, whose state is sharded too, or leave out --shard.",
+        )
+    return None
 
 
 def adapts_experts(settings: TrainSettings, tuning: str) -> bool:
@@ -86,6 +125,11 @@ def weight_bytes(shape: ModelShape, tuning: str, width: int) -> float:
     )
     whole = shape.parameters - quantized - shape.per_layer_embeddings
     return NF4_BYTES * quantized + 2 * shape.per_layer_embeddings + width * whole
+
+
+def divided_bytes(shape: ModelShape, tuning: str, width: int) -> float:
+    """Of the weights that sharding divides: the matrices of the layers."""
+    return (shape.linear_parameters + shape.expert_parameters) * {"full": 4, "qlora": 0.5}.get(tuning, width)
 
 
 def teacher_bytes(
@@ -130,7 +174,12 @@ def training_memory(survey: Survey, settings: TrainSettings, plan: TrainPlan) ->
     width = 4 if plan.precision == "fp32" else 2
     weights = weight_bytes(shape, plan.tuning, width)
     trainable = trainable_parameters(shape, settings, plan.tuning)
-    copies = 1 + uses_reference(settings)
+    copies, gathered = 1 + uses_reference(settings), 0.0
+    if plan.shards > 1:
+        divided = divided_bytes(shape, plan.tuning, width)
+        weights -= divided * (1 - 1 / plan.shards)
+        trainable = round(weights / 4) if plan.tuning == "full" else trainable
+        gathered = GATHERED_LAYERS * divided / shape.layers
 
     packed = shape.packable
     # Some steps are larger than the mean, and so is a pass of the validation rows.
@@ -145,7 +194,7 @@ def training_memory(survey: Survey, settings: TrainSettings, plan: TrainPlan) ->
         activations = max(activations, cache_bytes(shape, sampled, width))
     return Memory(
         runtime=RUNTIME_BYTES[kind],
-        weights=weights * copies if plan.tuning == "full" else weights,
+        weights=gathered + (weights * copies if plan.tuning == "full" else weights),
         adapter=0 if plan.tuning == "full" else 4 * trainable * copies,
         optimizer=(4 + optimizer_of(settings).state_bytes) * trainable,
         activations=activations,
@@ -185,13 +234,14 @@ USABLE_SHARE = 0.9
 SHORTEST_SUGGESTED = 128
 
 
-def plan_training(settings: TrainSettings, survey: Survey, devices: int = 1) -> TrainPlan:
+def plan_training(settings: TrainSettings, survey: Survey, spread: Spread = ONE_DEVICE) -> TrainPlan:
     """The quickest plan that fits. If none does, the most frugal one."""
     tunings: list[Tuning] = ["lora", "qlora"] if settings.tuning == "auto" else [settings.tuning]
     if settings.tuning == "auto" and survey.device.kind != "cuda":
         tunings = ["lora"]  # Elsewhere, 4-bit weights are so slow that they have to be asked for.
     plans = [
-        _plan(settings, survey, devices, tuning, recompute)
+        _plan(settings, survey, spread.devices, shards, tuning, recompute)
+        for shards in spread.shard_counts(settings)
         for tuning in tunings
         for recompute in (False, True)
     ]
@@ -210,20 +260,25 @@ def fits(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> bool:
     return _needed(survey, settings, plan) <= room(survey, plan)
 
 
-def require_fit(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> None:
+def require_fit(
+    survey: Survey, settings: TrainSettings, plan: TrainPlan, spread: Spread = ONE_DEVICE
+) -> None:
     if not fits(survey, settings, plan):
         raise TuneError(
             f"This run needs about {units.size(_needed(survey, settings, plan))} with --tuning {plan.tuning}, "
             f"and the {survey.device.name} has {units.size(room(survey, plan))} free.",
-            nearest_fitting(survey, settings, plan.devices),
+            nearest_fitting(survey, settings, spread),
         )
 
 
-def nearest_fitting(survey: Survey, settings: TrainSettings, devices: int = 1) -> str:
+def nearest_fitting(survey: Survey, settings: TrainSettings, spread: Spread = ONE_DEVICE) -> str:
+    elsewhere = (
+        " With several GPUs, --shard divides it among them; --remote sends the run to another machine."
+    )
     for flags, changed, shortened in _alternatives(survey, settings):
-        if fits(shortened, changed, plan_training(changed, shortened, devices)):
+        if fits(shortened, changed, plan_training(changed, shortened, spread)):
             return f"It fits with {flags}. Or choose a smaller model; %tune models lists some."
-    return "Choose a smaller model; %tune models says which fit here."
+    return "Choose a smaller model; %tune models says which fit here." + elsewhere * (spread == ONE_DEVICE)
 
 
 def smallest_pass(survey: Survey, settings: TrainSettings) -> int:
@@ -256,7 +311,7 @@ def _needed(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> int:
 
 
 def _plan(
-    settings: TrainSettings, survey: Survey, devices: int, tuning: Tuning, checkpointing: bool
+    settings: TrainSettings, survey: Survey, devices: int, shards: int, tuning: Tuning, checkpointing: bool
 ) -> TrainPlan:
     rows, least = survey.rows, smallest_pass(survey, settings)
     plan = TrainPlan(
@@ -272,6 +327,7 @@ def _plan(
         train_rows=rows.train_rows,
         val_rows=rows.val_rows,
         devices=devices,
+        shards=shards,
     )
     spare = 0.8 * room(survey, plan) - _needed(survey, settings, plan)
     # Each pass computes a shared prompt again, so a long one needs room for the rows beside it.

@@ -14,6 +14,8 @@ Status = Literal["running", Outcome]
 
 TRAINING = "Training"
 """The label of the phase in which a run takes its steps."""
+SERVING = "Serving"
+"""The same for a deployed model that answers."""
 
 
 class Started(Record, frozen=True):

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tune_magics.records.images import IMAGES_FOLDER, MARK_START, Image, image_files, images_in
+
 Message = dict[str, Any]
 """One turn, as chat templates take it: `role`, a string `content`, and perhaps `reasoning_content`,
-`tool_calls`, `tool_call_id` or `name`. An answer with `"weight": 0` is context, and gets no loss."""
+`tool_calls`, `tool_call_id` or `name`. An answer with `"weight": 0` is context, and gets no loss.
+A user's `content` may hold the marks of images; see records/images.py."""
 
 Tools = list[dict[str, Any]]
 
@@ -111,6 +114,19 @@ def turns_of(example: Example) -> list[Message]:
             return example.prompt
 
 
+def all_turns(example: Example) -> list[Message]:
+    match example:
+        case Preference(prompt, chosen, rejected):
+            return [*prompt, *chosen, *rejected]
+        case Feedback(prompt, completion):
+            return [*prompt, *completion]
+    return turns_of(example)
+
+
+def images_of(example: Example) -> list[Image]:
+    return [image for turn in turns_of(example) for image in images_in(turn["content"])]
+
+
 def is_learned(turn: Message) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0
 
@@ -152,7 +168,16 @@ def write_examples(
             lines.write(json.dumps({"line": line, "file": file, "example": as_dict(example)} | extra) + "\n")
 
 
+def keep_images(path: Path) -> None:
+    """Copy the images of a file of examples beside it, so that its job needs none of the user's files."""
+    with path.open(encoding="utf-8") as lines:
+        marked = (from_dict(json.loads(line)["example"]) for line in lines if MARK_START in line)
+        image_files.copy(chain.from_iterable(map(images_of, marked)), path.with_name(IMAGES_FOLDER))
+
+
 def read_examples(path: Path) -> Iterator[Located]:
+    if (images := path.with_name(IMAGES_FOLDER)).is_dir():
+        image_files.add_folder(images)
     with path.open(encoding="utf-8") as lines:
         for stored in map(json.loads, lines):
             yield Located(stored["line"], stored["file"], from_dict(stored["example"]))

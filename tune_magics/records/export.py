@@ -1,17 +1,29 @@
 """The files of an export, how they compare with the trained model, and which one to recommend."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from tune_magics.records.base import Record
+from tune_magics.records.models import ImageFormat
 from tune_magics.records.provenance import EvalProvenance
 
 Quant = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"]
 
 AGREEMENTS_FILE = "verification.json"
 
+SIGHT_KEY = "tune_magics.images"
+"""The key under which a GGUF holds its `Sight`."""
+
 FAITHFUL_KL = 0.05
 FAITHFUL_AGREEMENT = 0.9
+
+
+class Sight(Record, frozen=True):
+    """What a GGUF needs to take images."""
+
+    mmproj: Path
+    format: ImageFormat
 
 
 class Verification(Record, frozen=True):
@@ -59,6 +71,8 @@ class GgufFile(Record, frozen=True):
     imatrix: bool
     verification: Verification | None
     """None: unverified, because llama-cpp-python is not installed."""
+    mmproj: str | None = None
+    """The name of the file beside it that holds the vision tower. None: the run had no images."""
 
 
 class Scores(Record, frozen=True):

@@ -10,6 +10,7 @@ from tune_magics.records.examples import LossOn
 from tune_magics.records.export import Quant
 from tune_magics.records.models import Device, ModelRef, Precision, Tuning
 from tune_magics.records.provenance import Classification
+from tune_magics.records.remote import Remote
 from tune_magics.records.synthesis import Endpoint, Writing
 
 FORMAT_VERSION = 1
@@ -39,6 +40,7 @@ class Formatting(Record, frozen=True):
     add_tokens: tuple[str, ...] = ()
     chat_template: Annotated[ChatTemplate | None, BeforeValidator(_by_name)] = None
     loss_on: LossOn = "answers"
+    image_size: int | None = None
 
 
 class TrainSettings(Formatting, frozen=True):
@@ -104,6 +106,7 @@ class Cluster(Record, frozen=True):
 class StoredRequest(Record, frozen=True):
     format: int = FORMAT_VERSION
     executor: str = "local"
+    remote: Remote | None = None
 
     @property
     def models(self) -> list[ModelRef]:
@@ -177,6 +180,8 @@ class TrainRequest(ModelRequest, frozen=True):
     rewards: dict[str, float] = {}
     """Each reward's weight, by its name."""
     devices: int = 1
+    shard: bool | None = None
+    """None: only if the model does not fit otherwise."""
     cluster: Cluster = Cluster()
     probes: tuple[str, ...] | None = None
     mirror: Path | None = None
@@ -229,6 +234,9 @@ class AnswersRequest(ModelRequest, frozen=True):
     """A schema that every generated answer is held to."""
     strength: float = 1.0
     """Below 1, the run's weights are moved back towards those of its base model."""
+    endpoint: Endpoint | None = None
+    """If given, this answers, with the key in `key_variable`."""
+    key_variable: str = ""
 
 
 class SynthRequest(StoredRequest, frozen=True):
@@ -264,6 +272,16 @@ class ExportRequest(StoredRequest, frozen=True):
     """Where to make the export if the run's disk has no room. It is no part of the export's key."""
 
 
+class DeployRequest(StoredRequest, frozen=True):
+    kind: Literal["deploy"] = "deploy"
+    gguf: Path
+    context: int | None
+    gpu_layers: int
+    system: str | None
+    port: int
+    """Of this machine, where the tunnel begins."""
+
+
 JobRequest = Annotated[
     DoctorRequest
     | SelfTestRequest
@@ -274,7 +292,8 @@ JobRequest = Annotated[
     | ImportRequest
     | AnswersRequest
     | SynthRequest
-    | ExportRequest,
+    | ExportRequest
+    | DeployRequest,
     Field(discriminator="kind"),
 ]
 
@@ -303,6 +322,7 @@ class Examination(Record, frozen=True):
     gpus: int = 0
     cuda_build: bool = False
     llama_on_gpu: bool = False
+    versions: dict[str, str] = {}
 
 
 class Check(Record, frozen=True):

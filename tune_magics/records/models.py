@@ -21,6 +21,19 @@ class ModelRef(Record, frozen=True):
         return self.name.replace("\\", "/").rsplit("/", 1)[-1] if self.local else self.name
 
 
+class ImageFormat(Record, frozen=True):
+    """How images are resized and cut into tokens."""
+
+    projector: str
+    """The name of an entry in base_models/vision.py."""
+    size: int
+    """What `--image-size` came to."""
+    cell: int
+    """The pixels along one token's side."""
+    tile: int = 0
+    """The side of the squares that go through the tower one by one. 0: an image goes through whole."""
+
+
 class ChatFormat(Record, frozen=True):
     """The prompt format of training, which every export and chat repeats."""
 
@@ -37,6 +50,8 @@ class ChatFormat(Record, frozen=True):
     """Whether the tokenizer puts BOS before plain text. A rendered template is always encoded without that."""
     stop_tokens: tuple[str, ...]
     """The trained turn terminator first, then any other token that ends an answer."""
+    images: ImageFormat | None = None
+    """None: the rows had no images."""
 
 
 class Device(Record, frozen=True):
@@ -108,6 +123,8 @@ class RowSizes(Record, frozen=True):
     """Pairs of a token and an earlier one."""
     repeated: float = 0.0
     """Tokens that the two answers of a pair have in common. `shared` does not count them again."""
+    tower_operations: float = 0.0
+    """What it takes to compute the features of all images, once."""
 
 
 class Survey(Record, frozen=True):
@@ -134,6 +151,8 @@ class TrainPlan(Record, frozen=True):
     train_rows: int
     val_rows: int
     devices: int = 1
+    shards: int = 1
+    """Among how many processes, on all machines, the layers' weights are divided."""
     # A plan that the first release stored has none of these, so their defaults must stay what it trained with.
     optimizer: str = "adamw"
     betas: tuple[float, float] = (0.9, 0.999)
@@ -146,3 +165,4 @@ class TrainPlan(Record, frozen=True):
     """The run may end early, and with earlier weights, once the held-out rows clearly get worse."""
     seconds: float | None = None
     """What the whole run was expected to take before its first step."""
+    image_size: int | None = None

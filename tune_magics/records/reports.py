@@ -5,6 +5,7 @@ from typing import Literal
 from tune_magics import units
 from tune_magics.records.base import Record
 from tune_magics.records.examples import ExampleKind
+from tune_magics.records.models import ImageFormat
 
 Severity = Literal["error", "warning", "info"]
 """An error skips its row. A warning keeps the row but deserves a look."""
@@ -46,6 +47,8 @@ class DataSummary(Record, frozen=True):
     """Each role in use, and the column that fills it."""
     rows: int
     skipped: int
+    images: int = 0
+    """How many different ones the usable rows have."""
     labels: dict[str, int] = {}
     """Rows per label, when the answers are class labels."""
     findings: tuple[Finding, ...] = ()
@@ -72,6 +75,7 @@ class TokenReport(Record, frozen=True):
     tokens: int
     trained_share: float
     shared_share: float
+    image_format: ImageFormat | None = None
     """The share of tokens that a batch of the default size need not compute again."""
     stop_token: str
     findings: list[Finding]

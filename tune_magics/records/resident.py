@@ -8,6 +8,7 @@ from pydantic import Field
 from tune_magics.records.base import Record
 from tune_magics.records.events import Ended, Phase
 from tune_magics.records.examples import Message
+from tune_magics.records.images import Image
 from tune_magics.records.jobs import ModelRequest
 from tune_magics.records.models import ModelShape
 
@@ -59,6 +60,8 @@ class Ask(Record, frozen=True):
     messages: list[Message] = []
     sampling: Sampling = Field(default_factory=Sampling)
     without_adapter: bool = False
+    images: list[tuple[Image, Path]] = []
+    """The file of each image in the messages."""
     look_at: Literal["tokens", "choices", "shape"] | None = None
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tune_magics.records.examples import Conversation, Example, FillIn, Text, is_learned
+from tune_magics.records.examples import Conversation, Example, FillIn, Text, images_of, is_learned
+from tune_magics.records.images import Image, in_words
 from tune_magics.scoring.comparisons import final_answer
 
 GENERAL_QUESTIONS = Path(__file__).with_name("general.json")
@@ -31,9 +32,13 @@ class Case:
             case FillIn(prefix, _, suffix):
                 return f"{prefix}…{suffix}"
             case Conversation(messages):
-                return messages[-2]["content"]
+                return in_words(messages[-2]["content"])
             case _:
-                return self.example.prompt[-1]["content"]
+                return in_words(self.example.prompt[-1]["content"])
+
+    @property
+    def images(self) -> list[Image]:
+        return images_of(self.example)
 
     @property
     def calls(self) -> list[dict[str, Any]]:

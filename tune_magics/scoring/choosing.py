@@ -62,6 +62,8 @@ def suitable_metrics(cases: Sequence[Case], has_labels: bool) -> list[str]:
         task = ["exact_match", "contains", "token_f1"]
     else:
         task = ["rouge_l", "chrf", "token_f1", "exact_match"]
+    if expected and not has_labels and any(case.images for case in cases):
+        task.append("cer")
     return [*task, "stops", "loss", "perplexity"]
 
 

@@ -120,3 +120,18 @@ def _chrf() -> Any:
     from sacrebleu.metrics.chrf import CHRF
 
     return CHRF()
+
+
+def edit_distance(answer: str, expected: str) -> int:
+    """Levenshtein's, by Myers' algorithm (1999): a column of the table is two integers of rises and falls."""
+    places: dict[str, int] = {}
+    for place, character in enumerate(expected):
+        places[character] = places.get(character, 0) | 1 << place
+    whole = (1 << len(expected)) - 1
+    rises, falls = whole, 0
+    for character in answer:
+        same = places.get(character, 0) | falls
+        diagonal = ((same & rises) + rises) ^ rises | same
+        grows, shrinks = (falls | ~(diagonal | rises)) << 1 | 1, (diagonal & rises) << 1
+        rises, falls = (shrinks | ~(diagonal | grows)) & whole, diagonal & grows & whole
+    return len(answer) + rises.bit_count() - falls.bit_count()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tune_magics.records.examples import Message, turns_of
+from tune_magics.records.images import in_words
 from tune_magics.scoring.cases import Case
 from tune_magics.scoring.comparisons import final_answer
 from tune_magics.scoring.metrics import Verdict
@@ -85,7 +86,7 @@ def read_winner(reply: str) -> Verdict:
 
 
 def _request(task: str, case: Case, rubric: str, **answers: str) -> list[Message]:
-    turns = turns_of(case.example)
+    turns = [turn | {"content": in_words(turn["content"])} for turn in turns_of(case.example)]
     asked = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
     conversation = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in asked) or case.prompt
     parts = {"conversation": conversation, "reference": case.shown_expected, **answers}

@@ -82,6 +82,13 @@ def _loss_parts(case: Case, answer: Answer) -> Sequence[float]:
     return answer.summed_loss, answer.loss_tokens
 
 
+def _character_errors(case: Case, answer: Answer) -> Sequence[float]:
+    """Over all rows' characters together, as OCR reports it."""
+    if not case.expected:
+        return 0, 0
+    return comparisons.edit_distance(said(answer), case.expected), len(case.expected)
+
+
 def _likeliest_is_right(case: Case, answer: Answer) -> float | None:
     return None if answer.likeliest is None else as_label(answer.likeliest) == as_label(case.expected or "")
 
@@ -127,6 +134,7 @@ OF_EXPECTED_TEXT = {
     "token_f1": comparing(comparisons.token_f1),
     "rouge_l": comparing(comparisons.rouge_l),
     "chrf": comparing(comparisons.chrf),
+    "cer": Metric(_character_errors, lower_is_better=True),
     "numeric": comparing(comparisons.same_number),
     "field_match": comparing(comparisons.field_match),
     "accuracy": comparing(lambda answer, expected: as_label(answer) == as_label(expected)),

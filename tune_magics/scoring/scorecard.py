@@ -109,10 +109,10 @@ def paired_rows(
     """Two models on the stored rows that they share, by those of `names` that are a mean of the rows' scores."""
     by_question = defaultdict[object, deque[Mapping[str, Any]]](deque)
     for row in base:
-        by_question[row["prompt"], row["expected"]].append(row)
+        by_question[row["prompt"], row["expected"], row.get("images")].append(row)
     rows = []
     for row in own:
-        if twins := by_question[row["prompt"], row["expected"]]:
+        if twins := by_question[row["prompt"], row["expected"], row.get("images")]:
             twin = twins.popleft()
             mine = {key: value for key, value in row.items() if not key.startswith("base.")}
             theirs = {f"base.{key}": twin[key] for key in ("answer", *names) if key in twin}
@@ -131,6 +131,8 @@ def paired_rows(
 def _row(case: Case, answers: Mapping[str, Answer]) -> dict[str, Any]:
     row: dict[str, Any] = {"line": case.line} | ({"file": case.file} if case.file else {})
     row |= {"prompt": case.prompt, "expected": case.shown_expected, "in_training": case.in_training}
+    if images := case.images:
+        row["images"] = " ".join(image.digest for image in images)
     for prefix, answer in answers.items():
         row[f"{prefix}answer"] = None if answer.text is None else said(answer)
         if answer.likeliest is not None:

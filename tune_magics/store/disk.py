@@ -107,7 +107,8 @@ def _is_removable(job: JobFolder) -> bool:
 
 
 def _is_idle(job: JobFolder) -> bool:
-    return bool(job.history.started or job.history.ended or _is_old(job.path)) and not job.has_worker()
+    has_begun = job.history.started or job.history.ended or _is_old(job.path)
+    return bool(has_begun) and not job.has_worker() and not job.away_file.exists()
 
 
 def _is_old(path: Path) -> bool:
@@ -132,6 +133,11 @@ def remove_runs(runs: Sequence[RunFolder]) -> int:
                     f"Wait for it, or end its training with %tune stop {run.id}"
                     if run.has_worker()
                     else "Wait until its export, evaluation or synth has ended.",
+                )
+            for away in filter(None, (job.away for job in _jobs_on(run))):
+                raise TuneError(
+                    f"A job of run {run.id} may still be on {away.place}, so nothing was removed.",
+                    f"End it with %tune stop {away.name}",
                 )
             _require_unneeded(run, ids)
             own = [job.path for job in answer_folders() if job.asks(run)]

@@ -66,6 +66,13 @@ def _event_type() -> TypeAdapter[Event]:
     return TypeAdapter(Event)
 
 
+def parse_event(line: str | bytes) -> Event | None:
+    try:
+        return _event_type().validate_json(line)
+    except ValidationError:
+        return None  # Cut off by a kill or a full disk.
+
+
 @dataclass
 class History:
     """What a log adds up to. `refresh` reads only what is new."""
@@ -107,11 +114,8 @@ class History:
 
     def _apply_lines(self, lines: bytes) -> None:
         for line in lines.splitlines():
-            try:
-                event = _event_type().validate_json(line)
-            except ValidationError:
-                continue  # Cut off by a kill or a full disk.
-            self._apply(event)
+            if event := parse_event(line):
+                self._apply(event)
 
     def _apply(self, event: Event) -> None:
         match event:

@@ -92,7 +92,7 @@ def flaw_of(export: ExportFolder) -> str | None:
     if export.status != "succeeded" or not export.result_file.exists():
         return "did not finish"
     job, sizes = export.job, recorded_sizes(export)
-    needed = [file["name"] for file in json.loads(export.result_file.read_bytes())]
+    needed = [name for file in export.files for name in (file.name, file.mmproj) if name]
     needed += ["Modelfile"] * bool(job.quants) + ["merged/config.json"] * job.merged
     needed += [f"{export.run.provenance.name}-lora.gguf"] * job.lora
     needed += ["web/index.html", "web/model.json"] * job.web

@@ -15,19 +15,26 @@ CHECKSUMS_FILE = "checksums.json"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of the file or folder `path` if the block succeeds."""
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A path on the same disk, whose file or folder is removed afterwards."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    previous = scratch.with_suffix(".previous")
     try:
+        yield scratch
+    finally:
+        remove(scratch)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of the file or folder `path` if the block succeeds."""
+    with scratch_beside(path) as scratch:
+        previous = scratch.with_suffix(".previous")
         yield scratch
         if scratch.is_dir() and path.is_dir():
             path.rename(previous)
         scratch.replace(path)
         remove(previous)
-    finally:
-        remove(scratch)
 
 
 def write_atomically(path: Path, text: str) -> None:

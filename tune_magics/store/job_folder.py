@@ -13,6 +13,7 @@ from tune_magics.errors import TuneError, disk_full_error
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.events import Ended, Planned, Saved, Status
 from tune_magics.records.jobs import FORMAT_VERSION, JobRequest, TrainRequest
+from tune_magics.records.remote import Away
 from tune_magics.store.events import History
 from tune_magics.store.files import write_atomically
 
@@ -37,6 +38,8 @@ class JobFolder:
     stop_file = inside("stop")
     result_file = inside("result.json")
     closing_file = inside("closing.jsonl")
+    away_file = inside("away.json")
+    given_up_file = inside("given_up.json")
     _used_file = inside("last_used")
 
     def __init__(self, path: Path) -> None:
@@ -111,7 +114,18 @@ class JobFolder:
     def is_complete(self) -> bool:
         return self.status == "succeeded"
 
+    @property
+    def away(self) -> Away | None:
+        try:
+            return Away.model_validate_json(self.away_file.read_bytes())
+        except (OSError, ValueError):
+            return None
+
     def has_worker(self) -> bool:
+        """Here, or as far as is known on another machine."""
+        return self.is_locked() or (self.away_file.exists() and self.history.ended is None)
+
+    def is_locked(self) -> bool:
         """A pid would not do: a killed worker lingers as a zombie, and pids are reused."""
         if not self.lock_file.exists():
             return False

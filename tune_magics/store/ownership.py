@@ -13,12 +13,13 @@ from tune_magics.store.files import PARTIAL, checksum, remove, replacing
 _MODEL_FILE = (
     r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)|generation_config\.json"
     r"|tokenizer(\.json|\.model|_config\.json)|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
-    r"|chat_template\.jinja|(configuration|modeling|tokenization)_\w+\.py|(checksums|validation)\.json"
+    r"|(pre)?processor_config\.json|chat_template\.jinja|(configuration|modeling|tokenization)_\w+\.py|(checksums|validation)\.json"
     r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin|\.tmp\w{6}"
 )
 _JOB_FILE = (
-    r"(job|result|summary|files|label|chat_format|provenance|metrics)\.json|(worker|start|reference|exports/\.start)\.lock|worker\.log|stop|last_used"
+    r"(job|result|summary|files|label|chat_format|provenance|metrics|away|given_up)\.json|(worker|start|reference|exports/\.start)\.lock|worker\.log|stop|last_used"
     r"|(events|closing|train|val|rows|general|answers|partial|given|attempts)\.jsonl"
+    r"|images/[a-p]{24}(\.part)?|features/[a-p]{24}-\w+\.safetensors"
     r"|reference/reference\.(json|safetensors)|\.ranks/\d+\.json|tensorboard/(.*/)?events\.out\.tfevents\.[^/]+"
     rf"|(adapter|best|start|checkpoints/checkpoint-\d+)/({_MODEL_FILE})"
 )

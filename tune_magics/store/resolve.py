@@ -13,6 +13,7 @@ from tune_magics.base_models.four_bit import prefer_original
 from tune_magics.base_models.hub import CONFIGS, resolve_model
 from tune_magics.errors import TuneError
 from tune_magics.records.models import ModelRef
+from tune_magics.store.deployments import find_deployment
 from tune_magics.store.runs import ExportFolder, RunFolder, all_runs, find_run, home
 
 Kind = Literal["a base model", "an adapter", "a run", "an export", "a GGUF", "an endpoint"]
@@ -35,6 +36,8 @@ class Reference:
     four_bit: bool = False
     """Whether the base model that was named is stored in 4 bits. `base` is its original, if that was found."""
     notices: tuple[str, ...] = ()
+    url: str = ""
+    """Only for an endpoint."""
 
     @classmethod
     def to_run(cls, run: RunFolder) -> "Reference":
@@ -102,7 +105,8 @@ def _identify(
     """Where a name could be two things, `kinds` decides."""
     if isinstance(target, Referable):
         reference = target._reference_()
-        reference.require_run().require_present()
+        if reference.kind != "an endpoint":
+            reference.require_run().require_present()
         return reference
     if not isinstance(target, str | os.PathLike):
         raise TuneError(
@@ -111,8 +115,10 @@ def _identify(
         )
     text = os.fsdecode(target)
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+    if "an endpoint" in kinds and (deployment := find_deployment(text)):
+        return Reference("an endpoint", deployment.path.name, deployment.run, url=deployment.record.url)
     if text.lower().startswith(("http://", "https://")):
-        return Reference("an endpoint", "The URL")  # It may hold a secret.
+        return Reference("an endpoint", "The URL", url=text)  # It may hold a secret.
     takes_models = "a base model" in kinds
     if takes_models and not runs_first and os.path.exists(path / "config.json"):  # noqa: PTH110
         return _outside(text, pin)

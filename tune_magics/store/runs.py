@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from tune_magics.errors import TuneError, did_you_mean
 from tune_magics.records.export import GgufFile
+from tune_magics.records.images import IMAGES_FOLDER
 from tune_magics.records.jobs import ExportRequest, TrainRequest
 from tune_magics.records.models import ChatFormat, ModelRef
 from tune_magics.records.provenance import Provenance
@@ -50,6 +51,8 @@ def cache_key(*parts: Any) -> str:
 class RunFolder(JobFolder):
     train_file = inside("train.jsonl")
     val_file = inside("val.jsonl")
+    images = inside(IMAGES_FOLDER)
+    features = inside("features")
     sample_file = inside("rows.jsonl")
     checkpoints = inside("checkpoints")
     weights = inside("adapter")

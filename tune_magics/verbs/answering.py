@@ -1,7 +1,7 @@
 """What `eval`, `predict` and `review` share: the model that is asked, what it was trained on, and its stored answers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -14,15 +14,24 @@ from tune_magics.display.live import Live
 from tune_magics.errors import TuneError
 from tune_magics.host.packages import require_llama
 from tune_magics.jobs.runner import Job, Launch, complete
-from tune_magics.records.examples import Located, as_dict, read_examples, sft_example, write_examples
+from tune_magics.records.examples import (
+    Located,
+    as_dict,
+    keep_images,
+    read_examples,
+    sft_example,
+    write_examples,
+)
 from tune_magics.records.jobs import Answer, AnswersRequest
 from tune_magics.records.models import ModelRef
+from tune_magics.remote.targets import FOR_JOBS, parse_target
 from tune_magics.scoring.cases import Case
 from tune_magics.store.folders import AnswersFolder, evaluations_home
 from tune_magics.store.resolve import Kind, Reference
 from tune_magics.store.runs import ExportFolder, RunFolder, cache_key
-from tune_magics.store.summaries import base_name
+from tune_magics.store.summaries import base_name, shareable
 from tune_magics.verbs.importing import resolve_or_import
+from tune_magics.verbs.remote import Hosted, connect, remote_for, require_sendable
 
 # Raise this when the same model and rows would give other answers, so that old ones are not reused.
 ANSWERS_VERSION = 1
@@ -42,13 +51,32 @@ class Subject:
     export: ExportFolder | None = None
     untrained: bool = False
     notices: tuple[str, ...] = ()
+    hosted: Hosted | None = None
+    remote: str | None = None
+    """The machine that is to load it."""
 
     @classmethod
-    def of(cls, reference: Reference, trust_remote_code: bool) -> "Subject":
-        run, notices = reference.run, reference.notices
-        gguf = reference.require_gguf() if reference.export or reference.gguf else None
-        if gguf:
+    def of(cls, reference: Reference, trust_remote_code: bool, remote: str | None = None) -> "Subject":
+        subject = replace(cls._of(reference, trust_remote_code), remote=remote)
+        if remote:
+            paths = [Path(subject.model.name)] * subject.model.local
+            require_sendable(parse_target(remote, FOR_JOBS), [subject.run], paths)
+        elif subject.gguf:
             require_llama("Running a GGUF")
+        return subject
+
+    @classmethod
+    def _of(cls, reference: Reference, trust_remote_code: bool) -> "Subject":
+        run, notices = reference.run, reference.notices
+        if reference.kind == "an endpoint":
+            hosted = connect(reference)
+            name, label = (
+                hosted.endpoint.model,
+                f"{hosted.endpoint.model} at {shareable(hosted.endpoint.url)}",
+            )
+            model = run.job.model if run else ModelRef(name=name, revision="", local=False)
+            return cls(label, model, bool(run and run.job.trust_remote_code), run, hosted=hosted)
+        gguf = reference.require_gguf() if reference.export or reference.gguf else None
         if run:
             trusted = run.job.trust_remote_code
             return cls(reference.name, reference.model, trusted, run, gguf, reference.export, notices=notices)
@@ -61,7 +89,10 @@ class Subject:
     def base(self) -> "Subject | None":
         if self.run is None:
             return None
-        return Subject(base_name(self.run.job), self.model, self.trust_remote_code, self.run, untrained=True)
+        label = base_name(self.run.job)
+        return Subject(
+            label, self.model, self.trust_remote_code, self.run, untrained=True, remote=self.remote
+        )
 
     @property
     def system(self) -> str | None:
@@ -71,6 +102,8 @@ class Subject:
     @property
     def identity(self) -> object:
         """What the answers depend on. Runs on one base model with one prompt format share its answers."""
+        if self.hosted:
+            return [self.hosted.endpoint.model_dump(), self.hosted.version]
         if self.run is None:
             return self.model.model_dump()
         if self.gguf:
@@ -78,15 +111,21 @@ class Subject:
         settings = self.run.provenance.settings
         loaded_as = [settings["precision"], settings["tuning"] == "qlora"]
         if self.untrained:
-            return [self.model.model_dump(), self.run.chat_format.model_dump(), loaded_as]
+            form = self.run.chat_format
+            return [
+                self.model.model_dump(),
+                form.model_dump(exclude=None if form.images else {"images"}),
+                loaded_as,
+            ]
         return [self.run.path, self.run.provenance_file.stat().st_mtime_ns]
 
 
-def find_subject(target: object, purpose: str, trust_remote_code: bool) -> Subject:
-    kinds: tuple[Kind, ...] = ("a run", "an export", "a base model", "a GGUF")
-    return Subject.of(
-        resolve_or_import(target, purpose, *kinds, trust_remote_code=trust_remote_code), trust_remote_code
-    )
+def find_subject(
+    target: object, purpose: str, trust_remote_code: bool, *more: Kind, remote: str | None = None
+) -> Subject:
+    kinds: tuple[Kind, ...] = ("a run", "an export", "a base model", "a GGUF", *more)
+    reference = resolve_or_import(target, purpose, *kinds, trust_remote_code=trust_remote_code)
+    return Subject.of(reference, trust_remote_code, remote)
 
 
 def refuse_data_as_target(verb: str, target: object) -> None:
@@ -202,18 +241,26 @@ def answer(
     loading = {"run": subject.run and subject.run.path, "gguf": subject.gguf, "untrained": subject.untrained}
     model = {"model": subject.model, "trust_remote_code": subject.trust_remote_code}
     usual = {"generate": True, "max_tokens": None, "labels": (), "labels_if_quick": False}
+    hosted = subject.hosted
+    place = (
+        {"endpoint": hosted.endpoint, "key_variable": hosted.key_variable}
+        if hosted
+        else {"remote": remote_for(subject.remote)}
+    )
 
     def write_inputs(folder: AnswersFolder) -> None:
         for path, rows in ((folder.rows_file, cases), (folder.general_file, general)):
             write_examples(path, (Located(case.line, case.file, case.example) for case in rows))
+            keep_images(path)
 
     job = Job(
-        request=AnswersRequest.model_validate(usual | asked | loading | model),
+        request=AnswersRequest.model_validate(usual | asked | loading | model | place),
         kind=AnswersFolder,
         parent=evaluations_home() / "answers",
         key=cache_key(ANSWERS_VERSION, subject.identity, usual | asked, content),
         fresh=fresh,
         write_inputs=write_inputs,
-        loads_model=True,
+        environment=hosted.environment if hosted else {},
+        loads_model=not (hosted or subject.remote),
     )
     return complete(job, live, resumes=True)

@@ -13,7 +13,9 @@ from functools import partial
 from typing import Any
 
 from tune_magics import units
+from tune_magics.base_models.vision import placed
 from tune_magics.data.checked import CheckedData, clean_rows, write_rows
+from tune_magics.data.images import thumbnail
 from tune_magics.data.sensitive import mask, printable
 from tune_magics.data.shapes.json_values import as_text
 from tune_magics.display.live import Live
@@ -21,7 +23,8 @@ from tune_magics.display.markup import fragment, present
 from tune_magics.display.slots import Displayed, display_mode
 from tune_magics.errors import TuneError
 from tune_magics.jobs.runner import Job, complete
-from tune_magics.records.examples import Example, Located, as_dict, write_examples
+from tune_magics.records.examples import Example, Located, as_dict, images_of, write_examples
+from tune_magics.records.images import Image, image_files, in_words
 from tune_magics.records.jobs import TokensRequest
 from tune_magics.records.reports import DataSummary, Finding, Problem, TokenReport, TokenView, headline
 from tune_magics.store.folders import TokensFolder, read_views
@@ -98,6 +101,8 @@ class RowView:
     """Each turn's role, or each field's name, with its text."""
     sequences: list[TokenView] | None
     problems: list[Problem]
+    images: Sequence[tuple[str, str]] = ()
+    """Each thumbnail, with its caption."""
 
 
 class DataReport(Displayed):
@@ -157,7 +162,15 @@ class DataReport(Displayed):
             sequences=views and [masked_tokens(view) for view in views],
             problems=self._data.problems_of(index)
             + [p for p in of_tokens if (p.line, p.file) == (line, file)],
+            images=list(map(self._shown_image, images_of(self._data.located(index).example))),
         )
+
+    def _shown_image(self, image: Image) -> tuple[str, str]:
+        facts = [path.name] if (path := image_files.original(image)) else []
+        facts.append(f"{image.width} × {image.height}")
+        if form := self._token_check and self._token_check.report.image_format:
+            facts.append(units.count(placed(form, image).tokens, "token"))
+        return thumbnail(image), ", ".join(facts)
 
     def _skipped_row(self, number: int) -> RowView:
         place, _, cells = self._data.skipped_rows()[number]
@@ -231,7 +244,7 @@ def parts_of(example: Example) -> list[tuple[str, str]]:
             if "reasoning_content" in turn:
                 parts.append(("reasoning", turn["reasoning_content"]))
             label += ", no loss" * ("weight" in turn)
-            parts.append((label, "\n".join(filter(None, [turn["content"], *calls]))))
+            parts.append((label, "\n".join(filter(None, [in_words(turn["content"]), *calls]))))
     return _shown(parts)
 
 
@@ -284,6 +297,13 @@ class CheckView:
             facts.append(
                 ("Answers", ", ".join(f"{rows:,} {verdict}" for verdict, rows in self.summary.labels.items()))
             )
+        if self.summary.images:
+            size = (
+                self.tokens
+                and self.tokens.image_format
+                and f", at --image-size {self.tokens.image_format.size}"
+            )
+            facts.append(("Images", f"{self.summary.images:,}{size or ''}"))
         if tokens := self.tokens:
             limit = f"--max-length {tokens.suggested_max_length} is suggested"
             if tokens.max_length != tokens.suggested_max_length:

@@ -38,15 +38,15 @@ from tune_magics.records.models import Survey
 from tune_magics.scratch import Scratch
 from tune_magics.store.resolve import resolve_run
 from tune_magics.verbs.columns import column_menus
-from tune_magics.verbs.estimate import survey
 from tune_magics.verbs.fields import default_text, form_groups, stamp, suggestions, unused_train_options
 from tune_magics.verbs.options import Columns, DataOptions, Options, System, path_as_text, variable_name
 from tune_magics.verbs.recipe_format import holds
 from tune_magics.verbs.train.formatting import FormatOptions
+from tune_magics.verbs.train.hardware import choose_devices, rented_hardware, spread_of, survey
 from tune_magics.verbs.train.inputs import find_teacher, require_suitable_options, starting_point
 from tune_magics.verbs.train.options import TrainOptions
 from tune_magics.verbs.train.run import Run, show_run
-from tune_magics.verbs.train.verb import choose_devices, train
+from tune_magics.verbs.train.verb import train
 from tune_magics.verbs.variables import substituted
 from tune_magics.verbs.verb import option_groups, parse_options, validate, verb
 
@@ -257,9 +257,9 @@ class ConfigPanel:
 def _take_survey(options: TrainOptions) -> tuple[Survey, bool]:
     """The survey, and whether the run goes on from an earlier one."""
     with Live("config", "") as live:
-        surveyed = survey(options, live)
+        surveyed, start = survey(options, live)
     find_teacher(options)
-    return surveyed, starting_point(options).parent is not None
+    return surveyed, start.parent is not None
 
 
 def train_command(given: Values) -> str:
@@ -388,12 +388,15 @@ def _figures(surveyed: Survey, continues: bool, options: TrainOptions) -> dict[s
                     f"This model has no layer {target!r} that can take an adapter.{did_you_mean(target, layers)}",
                     f"Give all-linear, or some of: {','.join(sorted(layers))}",
                 )
-    expected = forecast(surveyed, settings, choose_devices(options))
+    spread = spread_of(options, choose_devices(options))
+    if rented := rented_hardware(options):
+        surveyed, spread = surveyed.model_copy(update={"device": rented[0]}), rented[1]
+    expected = forecast(surveyed, settings, spread)
     plan = expected.plan
     return {
         "memory": f"{units.size(expected.memory_bytes)} of {units.size(expected.available_bytes)} on the {plan.device.name}",
         "share": min(expected.memory_bytes / max(expected.available_bytes, 1), 1),
-        "fits": expected.fits,
+        "fits": expected.fits or bool(options.remote and not rented),
         "stats": [
             ("Trainable parameters", f"{expected.trainable_parameters:,}"),
             ("Estimated time", units.duration(max(expected.seconds, 1))),

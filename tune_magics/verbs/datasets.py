@@ -72,7 +72,15 @@ def source_notices(data: CheckedData) -> list[str]:
         f"{data.summary.source}: {problem.message}"
         for finding in data.summary.findings
         if finding.code
-        in ("unread-part", "test-rows", "names-as-text", "unread-document", "doubtful-encoding", "grounded")
+        in (
+            "unread-part",
+            "test-rows",
+            "names-as-text",
+            "unread-document",
+            "doubtful-encoding",
+            "grounded",
+            "unread-images",
+        )
         for problem in finding.examples
     ]
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,13 +21,26 @@ from tune_magics.base_models.hub_failures import SET_TOKEN
 from tune_magics.display.live import Live
 from tune_magics.display.markup import present
 from tune_magics.display.slots import Displayed, display_mode
+from tune_magics.errors import TuneError
 from tune_magics.host.machine import GPU_MENUS, MOUNT_DRIVE, current_host, is_drive_mounted
 from tune_magics.host.packages import has_llama, install_advice, installed, pip
 from tune_magics.jobs.runner import Job, complete, run
-from tune_magics.records.jobs import Check, DoctorRequest, Examination, SelfTestRequest, SelfTestResult
+from tune_magics.records.jobs import (
+    Check,
+    DoctorRequest,
+    Examination,
+    JobRequest,
+    SelfTestRequest,
+    SelfTestResult,
+)
+from tune_magics.records.remote import Remote
+from tune_magics.remote.machine import machine_for
+from tune_magics.remote.targets import FOR_JOBS, THIRD_PARTIES, Target, parse_target
+from tune_magics.store.deployments import checks_home
+from tune_magics.store.files import remove
 from tune_magics.store.job_folder import JobFolder
 from tune_magics.store.runs import home
-from tune_magics.verbs.options import Options
+from tune_magics.verbs.options import Options, RemoteTarget
 from tune_magics.verbs.verb import verb
 
 PATIENCE_SECONDS = 300
@@ -56,6 +70,7 @@ LOADED_IN_THE_KERNEL = ("pydantic", "huggingface_hub", "pyarrow", "numpy", "anyw
 class DoctorOptions(Options, frozen=True):
     self_test: bool = False
     """Train, resume, evaluate, export and chat on random weights, and time it. The report is safe to paste."""
+    remote: RemoteTarget = None
 
 
 class Diagnosis(Displayed):
@@ -74,6 +89,9 @@ class Diagnosis(Displayed):
 @verb(DoctorOptions)
 def doctor(options: DoctorOptions) -> Diagnosis:
     """Check the host, device, packages, disk, hub and llama.cpp, and say how to mend what is wrong."""
+    if options.remote is not None:
+        checks = _check_target(parse_target(options.remote, FOR_JOBS), options.self_test)
+        return Diagnosis([_without_paths(check) for check in checks] if options.self_test else checks)
     with Live("doctor", "This machine") as live:
         tried = _examine(live)
         conflicts = [*package_conflicts(), *broken_imports(tried)]
@@ -96,6 +114,37 @@ def doctor(options: DoctorOptions) -> Diagnosis:
             check_llama(tried),
         ]
     return Diagnosis(checks)
+
+
+def _check_target(target: Target, self_test: bool) -> list[Check]:
+    """On a service, only the self-test spends money or quota."""
+    checks: list[Check] = []
+    remote = Remote(target=target.text)
+
+    def result_of(request: JobRequest) -> bytes:
+        job = Job(request=request, kind=JobFolder, parent=checks_home(), key=uuid.uuid4().hex[:10])
+        folder = complete(job, live).folder
+        result = folder.result_file.read_bytes()
+        remove(folder.path)
+        return result
+
+    with Live("doctor", target.place) as live:
+        try:
+            live.phase(f"Reaching {target.place}")
+            checks += machine_for(target, "tune-doctor").check()
+            if target.kind not in THIRD_PARTIES:
+                tried = Examination.model_validate_json(result_of(DoctorRequest(remote=remote)))
+                versions = ", ".join(" ".join(pair) for pair in tried.versions.items())
+                checks += [check_device(tried, is_here=False), Check(topic="Versions", found=versions)]
+                checks += [
+                    own.model_copy(update={"fix": "Mend it in the Python there."})
+                    for own in broken_imports(tried)
+                ]
+            if self_test and all(check.verdict != "error" for check in checks):
+                checks += SelfTestResult.model_validate_json(result_of(SelfTestRequest(remote=remote))).checks
+        except TuneError as error:
+            checks.append(Check(topic="Target", found=error.message, verdict="error", fix=error.fix))
+    return checks
 
 
 def _self_test(live: Live) -> list[Check]:
@@ -205,7 +254,7 @@ def _host() -> Check:
     return Check(topic="Host", found=found)
 
 
-def check_device(tried: Examination) -> Check:
+def check_device(tried: Examination, is_here: bool = True) -> Check:
     if tried.device_error:
         fix = f"Install a torch that was built for this GPU and its driver: {TORCH_INSTALLS}"
         return Check(
@@ -222,7 +271,13 @@ def check_device(tried: Examination) -> Check:
     words = f"{name}, {units.size(tried.device.memory_bytes)} free, {'with' if tried.device.native_bf16 else 'no'} bf16"
     if tried.device.kind != "cpu":
         return Check(topic="Device", found=words)
-    if menu := GPU_MENUS.get(current_host()):
+    if not is_here:
+        fix = (
+            "Look at nvidia-smi there."
+            if tried.cuda_build
+            else f"If it has one, install a torch with CUDA: {TORCH_INSTALLS}"
+        )
+    elif menu := GPU_MENUS.get(current_host()):
         fix = f"To get a GPU: {menu}."
     elif shutil.which("nvidia-smi") and not tried.cuda_build:
         fix = f"There is an NVIDIA driver, but this torch was built without CUDA. Install one with it: {TORCH_INSTALLS}"

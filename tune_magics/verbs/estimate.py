@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
 
 from tune_magics import units
-from tune_magics.data.checked import require_trainable
 from tune_magics.display.live import Live
 from tune_magics.display.markup import present
 from tune_magics.display.slots import Displayed
 from tune_magics.errors import TuneError
-from tune_magics.jobs.runner import Job, complete
 from tune_magics.planning.estimates import (
     GPUS,
     SHARE_OF_MEASURED,
@@ -23,25 +20,18 @@ from tune_magics.planning.estimates import (
     forecast,
     gguf_bytes,
 )
-from tune_magics.planning.memory import cache_bytes, nearest_fitting
+from tune_magics.planning.memory import Spread, cache_bytes, nearest_fitting
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.export import Quant
-from tune_magics.records.jobs import SurveyRequest, TrainSettings
+from tune_magics.records.jobs import TrainSettings
 from tune_magics.records.models import Survey
 from tune_magics.records.resident import USUAL_CONTEXT
-from tune_magics.store.runs import RunFolder, cache_key
-from tune_magics.verbs.datasets import read_data
+from tune_magics.verbs.train.hardware import choose_devices, rented_hardware, spread_of, survey
 from tune_magics.verbs.train.inputs import (
-    require_suitable_data,
     require_suitable_options,
-    starting_point,
-    write_rows,
 )
 from tune_magics.verbs.train.options import TrainOptions
-from tune_magics.verbs.train.verb import choose_devices, device_environment
 from tune_magics.verbs.verb import verb
-
-_surveys: dict[str, Survey] = {}
 
 
 class EstimateOptions(TrainOptions, frozen=True):
@@ -49,31 +39,6 @@ class EstimateOptions(TrainOptions, frozen=True):
     """The price of an hour on the hardware, in any currency, to work out the cost."""
     hardware: Literal["here", "t4", "l4", "a10g", "a100", "h100"] = "here"
     """Which hardware the result's own figures are for. The panel shows them all."""
-
-
-def survey(options: TrainOptions, live: Live) -> Survey:
-    """A worker tokenises the rows and times the device, once for each data and model in this kernel."""
-    data, held_out = read_data(options, live)
-    require_trainable(data)
-    require_suitable_data(options, data, held_out)
-    start = starting_point(options)
-    request = SurveyRequest(
-        model=start.model,
-        formatting=start.settings.formatting,
-        trust_remote_code=options.trust_remote_code,
-        max_length=options.max_length,
-        method=options.method,
-        strict=options.strict,
-    )
-    key = cache_key(
-        request.model_dump(), data.digest, held_out.digest if held_out else options.val, options.seed
-    )
-    if key not in _surveys:
-        inputs = partial(write_rows, options=options, data=data, held_out=held_out)
-        job = Job(request=request, kind=RunFolder, write_inputs=inputs, environment=device_environment(1))
-        folder = complete(job, live).folder
-        _surveys[key] = Survey.model_validate_json(folder.result_file.read_bytes())
-    return _surveys[key]
 
 
 @dataclass(frozen=True)
@@ -94,7 +59,8 @@ class EstimateView:
     def headline(self) -> str:
         own = self.chosen
         verdict = f"about {units.duration(own.seconds)}" if own.fits else "it does not fit"
-        return f"{units.size(own.memory_bytes)} on the {own.plan.device.name}, {verdict}"
+        place = f"each of {own.plan.shards} shards on the" if own.plan.shards > 1 else "the"
+        return f"{units.size(own.memory_bytes)} on {place} {own.plan.device.name}, {verdict}"
 
     def cost(self, forecast: Forecast) -> float | None:
         return None if self.price is None else self.price * forecast.seconds / 3600
@@ -129,16 +95,23 @@ class Estimate(Displayed):
 def estimate(options: EstimateOptions) -> Estimate:
     """Work out the memory, time, disk and cost of a train command, here and on common GPUs."""
     require_suitable_options(options)
-    start = starting_point(options)
-    with Live("estimate", start.model.public_name) as live:
-        here = survey(options, live)
-    devices = choose_devices(options) if options.hardware == "here" else options.devices or 1
+    with Live("estimate", "Preparing") as live:
+        here, start = survey(options, live)
+    elsewhere = spread_of(options, options.devices or 1 + bool(options.shard))
+    spread = spread_of(options, choose_devices(options)) if options.hardware == "here" else elsewhere
     surveys = {"here": here} | {name: here.model_copy(update={"device": gpu}) for name, gpu in GPUS.items()}
-    chosen = forecast(surveys[options.hardware], start.settings, devices)
-    others = {
-        name: _forecast_or_none(other, start.settings, options.devices or 1)
-        for name, other in surveys.items()
-    }
+    hardware, price = str(options.hardware), options.price
+    if hardware == "here" and (rented := rented_hardware(options)):
+        device, spread, listed_price = rented
+        hardware, price = "rented", listed_price if price is None else price
+        surveys = {hardware: here.model_copy(update={"device": device})} | surveys
+    elif hardware == "here" and options.remote:
+        raise TuneError(
+            "What that machine has is not known here.",
+            "Name its GPU, as in --hardware a100, or leave out --remote.",
+        )
+    chosen = forecast(surveys[hardware], start.settings, spread)
+    others = {name: _forecast_or_none(other, start.settings, elsewhere) for name, other in surveys.items()}
     context = min(USUAL_CONTEXT, here.shape.context)
     return Estimate(
         EstimateView(
@@ -146,11 +119,9 @@ def estimate(options: EstimateOptions) -> Estimate:
             survey=here,
             settings=start.settings,
             chosen=chosen,
-            forecasts={
-                name: result for name, result in (others | {options.hardware: chosen}).items() if result
-            },
-            advice="" if chosen.fits else nearest_fitting(surveys[options.hardware], start.settings, devices),
-            price=options.price,
+            forecasts={name: result for name, result in (others | {hardware: chosen}).items() if result},
+            advice="" if chosen.fits else nearest_fitting(surveys[hardware], start.settings, spread),
+            price=price,
             disk=disk_bytes(here.shape, chosen.trainable_parameters),
             ggufs=gguf_bytes(here.shape),
             cache=(context, cache_bytes(here.shape, context)),
@@ -202,15 +173,17 @@ def _hardware_row(name: str, forecast: Forecast, view: EstimateView) -> list[str
     device = f"{plan.devices} x {plan.device.name}" if plan.devices > 1 else plan.device.name
     return [
         f"{device} (here)" if name == "here" else device,
-        f"{plan.tuning}, {plan.precision}" + (", checkpointing" if plan.checkpointing else ""),
+        f"{plan.tuning}, {plan.precision}"
+        + (", checkpointing" if plan.checkpointing else "")
+        + (", sharded" if plan.shards > 1 else ""),
         f"{units.size(forecast.memory_bytes)} of {units.size(forecast.available_bytes)}",
         units.duration(forecast.seconds) if forecast.fits else "does not fit",
         *([] if cost is None else [f"{cost:.2f}" if forecast.fits else ""]),
     ]
 
 
-def _forecast_or_none(surveyed: Survey, settings: TrainSettings, devices: int) -> Forecast | None:
+def _forecast_or_none(surveyed: Survey, settings: TrainSettings, spread: Spread) -> Forecast | None:
     try:
-        return forecast(surveyed, settings, devices)
+        return forecast(surveyed, settings, spread)
     except TuneError:  # The device lacks the precision that was asked for.
         return None

@@ -20,6 +20,7 @@ from tune_magics.planning.defaults import DEFAULT_MODELS
 from tune_magics.planning.memory import trainable_parameters
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.examples import Message, read_examples, turns_of
+from tune_magics.records.images import in_words
 from tune_magics.records.jobs import ModelRequest, TrainSettings
 from tune_magics.records.models import ModelShape, TrainPlan
 from tune_magics.records.resident import Inspect, Sampling
@@ -326,4 +327,4 @@ def _latest_run() -> RunFolder | None:
 def _held_out_message(run: RunFolder) -> str | None:
     examples = (example for file in (run.val_file, run.train_file) for _, _, example in read_examples(file))
     turns = turns_of(next(examples))
-    return next((mask(turn["content"])[:500] for turn in turns if turn["role"] == "user"), None)
+    return next((mask(in_words(turn["content"]))[:500] for turn in turns if turn["role"] == "user"), None)

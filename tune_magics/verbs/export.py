@@ -57,6 +57,7 @@ from tune_magics.verbs.datasets import skipped_notice
 from tune_magics.verbs.importing import Sample, import_run, resolve_outside
 from tune_magics.verbs.options import (
     Columns,
+    RemoteTarget,
     RunOptions,
     Split,
     TrustRemoteCode,
@@ -64,6 +65,7 @@ from tune_magics.verbs.options import (
     Words,
     lower_case_list,
 )
+from tune_magics.verbs.remote import remote_for
 from tune_magics.verbs.verb import verb
 
 DOWNLOAD_ADVICE = {
@@ -107,6 +109,7 @@ class ExportOptions(RunOptions, frozen=True):
     trust_remote_code: TrustRemoteCode = False
     out: UserPath | None = None
     """Copy the export into this folder, such as one on Google Drive, or make it there if the run's disk is full."""
+    remote: RemoteTarget = None
     fresh: bool = False
     """Export again even if the same export exists."""
 
@@ -138,6 +141,11 @@ class Export(Displayed):
     def recommended(self) -> Path | None:
         """The smallest GGUF that stays close to the trained model, or else the closest. None without a GGUF."""
         return self._bundle / choose(self.files)[0].name if self.files else None
+
+    @property
+    def mmproj(self) -> Path | None:
+        """For a run on images: the vision tower, which every runtime needs beside the GGUF."""
+        return self._bundle / name if self.files and (name := self.files[0].mmproj) else None
 
     @property
     def web(self) -> Path | None:
@@ -274,7 +282,11 @@ def _template_values(
         and all([verification or not files, *(result for *_, result in others)]),
         "recommended": recommended,
         "installs": [
-            (file, [_download(folder / name) for name in (file.name, modelfile)], command)
+            (
+                file,
+                [_download(folder / name) for name in (file.name, file.mmproj, modelfile) if name],
+                command,
+            )
             for modelfile, file in modelfile_names(files).items()
             for command in [f"ollama create {ollama_name(provenance.name)} -f {modelfile}"]
         ],
@@ -346,6 +358,11 @@ class ExportJob(Job[ExportFolder]):
 
 
 def _job(run: RunFolder, options: ExportOptions) -> ExportJob:
+    remote = remote_for(options.remote, run)
+    if remote and options.converter not in (None, Path("auto")):
+        raise TuneError(
+            "A folder for --converter is on this machine only.", "With --remote, give --converter auto."
+        )
     quants = tuple(quant for quant in options.quant if quant != "none")
     request = ExportRequest(
         step=run.provenance.steps,
@@ -357,14 +374,14 @@ def _job(run: RunFolder, options: ExportOptions) -> ExportJob:
         converter=options.converter,
     )
     # An export that was made without llama-cpp-python is made again, and verified, once it is installed.
-    key = cache_key(EXPORT_VERSION, request.model_dump(exclude_defaults=True), has_llama())
+    key = cache_key(EXPORT_VERSION, request.model_dump(exclude_defaults=True), has_llama() or bool(remote))
     return ExportJob(
-        request=request.model_copy(update={"out": options.out}),
+        request=request.model_copy(update={"out": options.out, "remote": remote}),
         kind=ExportFolder,
         parent=run.exports,
         key=f"{options.quant[0]}-{key}",
         fresh=options.fresh,
-        loads_model=not run.reference.is_dir(),
+        loads_model=not (remote or run.reference.is_dir()),
         run=run,
         notices=[],
     )

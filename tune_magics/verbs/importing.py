@@ -18,7 +18,7 @@ from tune_magics.data.checked import CheckedData, require_trainable
 from tune_magics.display.live import Live
 from tune_magics.errors import TuneError
 from tune_magics.jobs.runner import Job, complete
-from tune_magics.records.examples import Conversation, Located, write_examples
+from tune_magics.records.examples import Conversation, Located, keep_images, write_examples
 from tune_magics.records.jobs import ImportRequest, TrainRequest, TrainSettings
 from tune_magics.records.models import ModelRef
 from tune_magics.scoring.cases import general_cases
@@ -54,6 +54,10 @@ class Sample:
             [*opening, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
         )
         return [Located(line, None, Conversation(chat)) for line, chat in enumerate(chats, 1)]
+
+    def write(self, folder: TokensFolder) -> None:
+        write_examples(folder.examples_file, self.rows())
+        keep_images(folder.examples_file)
 
 
 def resolve_or_import(
@@ -123,7 +127,7 @@ def import_run(reference: Reference, sample: Sample, trust_remote_code: bool) ->
         importing = Job(
             request=ImportRequest(run=run.path, job=job),
             kind=TokensFolder,
-            write_inputs=lambda folder: write_examples(folder.examples_file, sample.rows()),
+            write_inputs=sample.write,
         )
         with Live("import", source.public_name) as live:
             complete(importing, live)

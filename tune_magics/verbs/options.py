@@ -170,6 +170,12 @@ class Options(BaseModel, frozen=True):
         return value
 
 
+RemoteTarget = Annotated[
+    str | None,
+    Field(description="Do the work on another machine: ssh://HOST, slurm://HOST, hf-jobs:FLAVOR or kaggle."),
+]
+
+
 class RunOptions(Options, frozen=True):
     run: Any = Field(default=None, kw_only=False)
     """A run, or its id, name, name@version, name@stage or folder. Default: the latest suitable one."""

@@ -91,6 +91,9 @@ REWORDED = _each(
         "lr: Leave it out: it is switched on when memory is short.": (
             "gradient_checkpointing use_gradient_checkpointing"
         ),
+        "shard: Give `shard`. It is also chosen by itself when the model fits no other way.": (
+            "fsdp fsdp_config deepspeed device_map"
+        ),
         "lr: Leave it out: every step is logged.": "logging_steps",
         "lr: Leave it out: passes are sized to the memory that is free.": (
             "per_device_eval_batch_size eval_batch_size eval_accumulation_steps"

@@ -40,7 +40,7 @@ from tune_magics.verbs.verb import verb
 # These keep their installed version. pip would otherwise take the newest torch, with gigabytes of CUDA.
 PINNED = ("torch", "transformers", "peft", "trl", "llama-cpp-python", "jupyterlab")
 # By default llama.cpp is compiled for this very processor, and crashes on a classmate's older one.
-PORTABLE_BUILD = "-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF"
+PORTABLE_BUILD = "-DGGML_NATIVE=OFF"
 
 
 def _paths(value: Any) -> Any:

@@ -25,6 +25,7 @@ from tune_magics.display.markup import present
 from tune_magics.display.slots import Displayed
 from tune_magics.errors import TuneError
 from tune_magics.records.examples import Prompt, tools_of, turns_of
+from tune_magics.records.images import image_files
 from tune_magics.records.jobs import Answer
 from tune_magics.scoring.automation import PRECISIONS, Threshold, lowest_threshold
 from tune_magics.scoring.cases import Case
@@ -60,7 +61,7 @@ from tune_magics.verbs.options import (
 )
 from tune_magics.verbs.verb import verb
 
-PROMPT_ROLES = ("system", "history", "messages", "prompt", "input", "tools")
+PROMPT_ROLES = ("system", "history", "messages", "prompt", "input", "tools", "image")
 MOST_HELD_OUT = 2000
 SHOWN_ROWS, SHOWN_LABELS = 8, 8
 MOST_ANSWER_TOKENS = 4096
@@ -164,7 +165,7 @@ class Predictions(Displayed):
         ]
         samples = [
             (
-                mask(_case(self._data, index).prompt),
+                _shown_prompt(self._data, index),
                 mask(_text(answers[index]) or ""),
                 answers[index].confidence,
             )
@@ -281,7 +282,9 @@ def _prompt_columns(columns: Mapping[str, str]) -> dict[str, str]:
     named = {role.strip().lower(): name for role, name in columns.items() if name}
     prompt = named.get("messages") or named.get("prompt") or named.get("text")
     kept = {role: name for role, name in named.items() if role in PROMPT_ROLES}
-    return dict.fromkeys(ROLES, "") | kept | {"messages": "", "prompt": prompt} if prompt else {}
+    if not (prompt or "image" in kept):
+        return {}
+    return dict.fromkeys(ROLES, "") | kept | {"messages": "", "prompt": prompt or ""}
 
 
 def _case(data: CheckedData, index: int) -> Case:
@@ -291,6 +294,12 @@ def _case(data: CheckedData, index: int) -> Case:
     return Case(
         line, file, Prompt(turns[:-1] if turns[-1]["role"] == "assistant" else turns, tools=tools_of(example))
     )
+
+
+def _shown_prompt(data: CheckedData, index: int) -> str:
+    case = _case(data, index)
+    names = [path.name for image in case.images if (path := image_files.original(image))]
+    return mask(" ".join([*names, case.prompt.removeprefix("[image]" * bool(names))]).strip())
 
 
 def _held_out(training: Training) -> list[Case]:

@@ -3,7 +3,8 @@
 import ipaddress
 import os
 import time
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from pydantic import Field
 
@@ -11,6 +12,8 @@ from tune_magics.display.markup import present
 from tune_magics.display.slots import Displayed, Slot, display_mode, show_unless_shown
 from tune_magics.errors import TuneError
 from tune_magics.jobs.resident import Resident
+from tune_magics.store.resolve import Reference
+from tune_magics.store.runs import RunFolder
 from tune_magics.verbs.chat.backends import ChatModel, TargetOptions, serve_target
 from tune_magics.verbs.verb import verb
 
@@ -25,17 +28,34 @@ class ServeOptions(TargetOptions, frozen=True):
     """The address to listen on. Any but loopback needs a key in the variable TUNE_API_KEY."""
 
 
-class Server(Displayed):
-    """A running endpoint. It lasts until `stop`, or until this process ends."""
+@dataclass(frozen=True)
+class Service:
+    """A model that is served, here or elsewhere."""
 
-    def __init__(self, target: ChatModel, worker: Resident, host: str, has_key: bool) -> None:
-        self._target, self._worker, self._has_key = target, worker, has_key
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._worker.port}/v1"
+    verb: str
+    label: str
+    url: str
+    model: str
+    run: RunFolder | None
+    stop: Callable[[], object]
+    is_up: Callable[[], bool]
+    key: str = '"none"'
+    """Python for the key that a client needs."""
+    facts: Sequence[tuple[str, str]] = ()
+    has_page: bool = True
+
+
+class Server(Displayed):
+    """A running endpoint. It lasts until `stop`; one from `serve` also ends with this process."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.url = service.url
         """The `base_url` for an OpenAI client."""
         self._slots: list[Slot] = []
 
     def stop(self) -> None:
-        self._worker.close()
+        self._service.stop()
         while self._slots:
             self._draw(self._slots.pop())
 
@@ -48,27 +68,31 @@ class Server(Displayed):
     def __repr__(self) -> str:
         return f"<Server {self.url}>"
 
+    def _reference_(self) -> Reference:
+        return Reference("an endpoint", self._service.label, self._service.run, url=self.url)
+
     def _show(self) -> None:
         self._draw(slot := Slot())
-        if self._worker.alive and display_mode() != "text":
+        if self._service.is_up() and display_mode() != "text":
             self._slots.append(slot)
 
     def _draw(self, slot: Slot) -> None:
-        key = 'os.environ["TUNE_API_KEY"]' if self._has_key else '"none"'
+        service = self._service
         facts = [
             ("URL", self.url),
-            ("Model", self._target.load.path.stem),
-            ("Client", f'openai.OpenAI(base_url="{self.url}", api_key={key})'),
+            ("Model", service.model),
+            ("Client", f'openai.OpenAI(base_url="{self.url}", api_key={service.key})'),
         ]
-        page = self.url.removesuffix("v1")
+        running = service.is_up()
         present(
             "serve",
-            "serve",
+            service.verb,
             slot,
-            label=self._target.label,
-            running=self._worker.alive,
-            facts=facts,
-            page=page,
+            made_by=service.verb,
+            label=service.label,
+            running=running,
+            facts=[*facts, *(service.facts if running else ())],
+            page=self.url.removesuffix("v1") * service.has_page,
         )
 
 
@@ -97,7 +121,18 @@ def _running(options: ServeOptions) -> tuple[Server, Resident]:
     if identity not in _servers or not _servers[identity][1].alive:
         load = target.load.model_copy(update={"system": target.trained_system})
         worker = replace(target, load=load).start("serve", (options.host, options.port))
-        _servers[identity] = Server(target, worker, options.host, bool(key)), worker
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        service = Service(
+            verb="serve",
+            label=target.label,
+            url=f"http://{host}:{worker.port}/v1",
+            model=target.load.path.stem,
+            run=RunFolder(target.run) if target.run else None,
+            stop=worker.close,
+            is_up=lambda: worker.alive,
+            key='os.environ["TUNE_API_KEY"]' if key else '"none"',
+        )
+        _servers[identity] = Server(service), worker
     return _servers[identity]
 
 

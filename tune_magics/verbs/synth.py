@@ -100,6 +100,11 @@ def synth(options: SynthOptions) -> DataReport:
         reading = options.model_dump(include={"columns", "system", "split", "limit", "mix", "encoding"})
         data = read_checked(options.data, wants_documents=True, reporter=live, **reading)
         require_trainable(data)
+        if data.summary.images:
+            raise TuneError(
+                f"{data.summary.source} has images, which synth cannot show its teacher.",
+                "%tune predict answers rows with images. Or leave them out with --columns image=",
+            )
         from_documents = data.summary.kind == "text"
         grows, inputs = (False, _passages(data)) if from_documents else _seeds_or_prompts(data)
         usual = min(ROWS_PER_PASSAGE * len(inputs), MOST_USUAL_ROWS) if from_documents else len(inputs)
@@ -182,7 +187,7 @@ def _teacher(options: SynthOptions) -> Teacher | Endpoint | Path:
             "For Ollama: --teacher http://127.0.0.1:11434/v1 --teacher-model qwen3",
         )
     if options.teacher_model is not None:
-        return endpoint_at(teacher, options.teacher_model, KEY_VARIABLE)
+        return endpoint_at(reference.url, options.teacher_model, KEY_VARIABLE)
     if reference.export or reference.gguf:
         require_llama("A GGUF as the teacher")
         return reference.require_gguf()

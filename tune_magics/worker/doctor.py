@@ -6,6 +6,7 @@ from typing import Any
 
 from tune_magics.records.base import Reporter
 from tune_magics.records.jobs import Examination
+from tune_magics.records.provenance import versions_of
 from tune_magics.store.job_folder import JobFolder
 
 # These libraries import lazily, so each is asked for a class that training uses.
@@ -27,7 +28,10 @@ def examine(folder: JobFolder, reporter: Reporter) -> None:
             getattr(importlib.import_module(name), part)
         except Exception as error:
             errors[name] = _first_cause(error)
-    found: dict[str, Any] = {"import_errors": errors}
+    found: dict[str, Any] = {
+        "import_errors": errors,
+        "versions": versions_of(*LIBRARIES, "bitsandbytes", "llama-cpp-python"),
+    }
     if "llama_cpp" in present.keys() - errors:
         found["llama_on_gpu"] = importlib.import_module("llama_cpp").llama_supports_gpu_offload()
     if not errors.keys() & {"torch", "transformers", "peft"}:

@@ -21,9 +21,9 @@ from tune_magics.errors import TuneError, writing_to
 from tune_magics.planning.defaults import choose_precision
 from tune_magics.records.base import Reporter
 from tune_magics.records.events import Ended, Planned, Saved, Started
-from tune_magics.records.examples import Located, is_bare_prompt, per_answer, read_examples
+from tune_magics.records.examples import Located, is_bare_prompt, keep_images, per_answer, read_examples
 from tune_magics.records.jobs import ImportRequest, TrainRequest
-from tune_magics.records.models import ChatFormat, ModelRef, ModelShape, TrainPlan, Tuning
+from tune_magics.records.models import ChatFormat, ImageFormat, ModelRef, ModelShape, TrainPlan, Tuning
 from tune_magics.records.provenance import Origin, Provenance, now, versions_of
 from tune_magics.records.resident import USUAL_CONTEXT
 from tune_magics.store.events import EventWriter
@@ -44,7 +44,7 @@ LONGEST_ROW = 2048
 GPU_SHARE = 0.8
 """Of the free memory, the most that 16-bit weights may take."""
 
-TOWERS = re.compile(r"vision|visual|audio|multi_modal")
+TOWERS = re.compile(r"vision|visual|audio|multi_modal|connector")
 
 
 def import_model(folder: TokensFolder, reporter: Reporter) -> None:
@@ -66,7 +66,13 @@ def import_model(folder: TokensFolder, reporter: Reporter) -> None:
             f"{source.public_name} has no chat template, so a plain one is used. If it was trained on prompts of "
             "another form, put that template into its folder as chat_template.jinja."
         )
-    chat_format = _chat_format(tokenizer, job, rows)
+    images = loading.image_format_for(rows, config, job)
+    if images and is_adapter and _changes_tower(own):
+        raise TuneError(
+            f"{source.public_name} also changes the vision tower, and here the tower stays as it is.",
+            "Merge it with peft's merge_and_unload, and export the merged model's folder.",
+        )
+    chat_format = _chat_format(tokenizer, job, rows, images)
     tokenizer.chat_template = chat_format.template
     plan = _plan(job, base, shape, notices)
 
@@ -79,6 +85,7 @@ def import_model(folder: TokensFolder, reporter: Reporter) -> None:
         tokenizer.save_pretrained(run.weights)
         restore_legacy_setting(base, run.weights)
         shutil.copyfile(folder.examples_file, run.sample_file)
+        keep_images(run.sample_file)
         run.train_file.touch()
         run.val_file.touch()
         run.write_job(job)
@@ -96,10 +103,19 @@ def import_model(folder: TokensFolder, reporter: Reporter) -> None:
             raise TuneError(f"Another call has just made {request.run.name}.", "Run this again.")
 
 
-def _chat_format(tokenizer: Any, job: TrainRequest, rows: list[Located]) -> ChatFormat:
+def _changes_tower(adapter: Path) -> bool:
+    weights = load_peft_weights(str(adapter), device="cpu")
+    return any(
+        TOWERS.search(name) and "lora_A" not in name and weight.any() for name, weight in weights.items()
+    )
+
+
+def _chat_format(
+    tokenizer: Any, job: TrainRequest, rows: list[Located], images: ImageFormat | None
+) -> ChatFormat:
     """The user's answers say whether the model reasons. Without any, it does what its template does."""
     chats = [Located(line, file, per_answer(example)[0]) for line, file, example in rows]
-    chat_format = renderer_for(tokenizer, chats).format
+    chat_format = renderer_for(tokenizer, chats, images=images).format
     if chat_format.thinking is None or (job.data and not all(is_bare_prompt(row.example) for row in rows)):
         return chat_format
     usual, thinking = (
@@ -107,7 +123,9 @@ def _chat_format(tokenizer: Any, job: TrainRequest, rows: list[Located]) -> Chat
         for options in ({}, {"enable_thinking": True})
     )
     return (
-        build_chat_format(tokenizer, chat_format.system, thinking=True) if usual == thinking else chat_format
+        build_chat_format(tokenizer, chat_format.system, thinking=True, images=images)
+        if usual == thinking
+        else chat_format
     )
 
 

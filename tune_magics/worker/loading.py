@@ -4,8 +4,8 @@ import gc
 import importlib.util
 import json
 import platform
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,18 +27,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tune_magics.base_models.download import model_folder
 from tune_magics.base_models.families import ATTENTION_LAYERS, family_of
 from tune_magics.base_models.four_bit import is_four_bit
+from tune_magics.base_models.vision import image_format
 from tune_magics.errors import TuneError
 from tune_magics.host.machine import peak_resident_bytes, usable_memory
-from tune_magics.planning.defaults import choose_precision, has_native_bf16
+from tune_magics.planning.defaults import IMAGE_SIZES, choose_precision, has_native_bf16
 from tune_magics.records.base import Reporter
+from tune_magics.records.examples import Located, images_of
 from tune_magics.records.jobs import ModelRequest
-from tune_magics.records.models import Device, ModelShape, Precision, Tuning
+from tune_magics.records.models import Device, ImageFormat, ModelShape, Precision, Tuning
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker import shapes
 from tune_magics.worker.fp16 import widen_residuals
 from tune_magics.worker.kernels.tree_attention import attention_of
 from tune_magics.worker.narrowing import embedding_in_bfloat16, experts_in_four_bits, keep_experts_plain
 from tune_magics.worker.targets import saved_targets
+from tune_magics.worker.vision.features import ImageFeatures
+from tune_magics.worker.vision.seeing import WHOLE_IMAGES, show_images
 from tune_magics.worker.vocabulary import fit_embeddings
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -139,15 +143,37 @@ def auto_class(model_type: str | None) -> Any:
     return getattr(transformers, family_of(model_type).auto_class)
 
 
+def image_format_for(
+    rows: Iterable[Located], config: Any, job: ModelRequest, size: int | None = None
+) -> ImageFormat | None:
+    """None if no row has an image."""
+    if not any(images_of(row.example) for row in rows):
+        return None
+    return image_format(config, job.model.public_name, size or IMAGE_SIZES[detect_device().kind])
+
+
+def image_features(
+    job: ModelRequest, form: ImageFormat, reporter: Reporter, run: RunFolder | None = None
+) -> ImageFeatures:
+    """A run keeps them, in the precision that it was trained in if this device has that."""
+    device, plan = detect_device(), run.history.plan if run else None
+    in_bf16 = device.native_bf16 and (plan is None or plan.precision == "bf16")
+    folder = run.features if run else None
+    return ImageFeatures(lambda: model_folder(job.model, reporter), form, device, in_bf16, folder)
+
+
 def context_of(config: Any) -> int:
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     return context if context and context > 0 else 4096
 
 
-def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
+def skeleton_of(config: Any, trust_remote_code: bool) -> Any:
     with _understanding(f"this {config.model_type} model"), torch.device("meta"):
-        skeleton = auto_class(config.model_type).from_config(config, trust_remote_code=trust_remote_code)
-    return shapes.measure(skeleton, config, context_of(config))
+        return auto_class(config.model_type).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def shape_of(config: Any, trust_remote_code: bool) -> ModelShape:
+    return shapes.measure(skeleton_of(config, trust_remote_code), config, context_of(config))
 
 
 adaptable_layers = shapes.adaptable_layers
@@ -168,7 +194,12 @@ def load_tokenizer(folder: Path, job: ModelRequest) -> Any:
 
 
 def load_weights(
-    folder: Path, device: Device, tuning: Tuning, precision: Precision, trust_remote_code: bool
+    folder: Path,
+    device: Device,
+    tuning: Tuning,
+    precision: Precision,
+    trust_remote_code: bool,
+    sharding: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Any:
     options: dict[str, Any] = {}
     if tuning == "qlora" and not is_four_bit(folder):
@@ -184,6 +215,7 @@ def load_weights(
             narrowing.enter_context(experts_in_four_bits())
         if tuning != "full" and precision == "fp32" and (table := shapes.per_layer_embedding_shape(config)):
             narrowing.enter_context(embedding_in_bfloat16(table))
+        narrowing.enter_context(sharding())  # Last, so that it gets the narrowed weights.
         model = auto_class(config.model_type).from_pretrained(
             folder,
             # Weights that learn stay in fp32: small updates vanish in 16 bits, and the fp16 scaler refuses them.
@@ -249,6 +281,8 @@ def load_trained(
         folder, device, "qlora" if four_bits else plan.tuning, precision, job.trust_remote_code
     )
     fit_embeddings(model, run.weights)
+    if form := run.chat_format.images:
+        show_images(model, image_features(job, form, reporter, run))
     if run.has_adapter and not untrained:
         config = PeftConfig.from_pretrained(run.weights)
         config.target_parameters = saved_targets(model, run.weights).get("target_parameters")
@@ -263,6 +297,7 @@ def prefill_options(model: Any, width: int) -> dict[str, int]:
     chunked = width > CHUNK_TOKENS and shapes.layer_types(model.config.get_text_config()) <= set(
         ATTENTION_LAYERS
     )
+    chunked = chunked and not getattr(model.get_decoder(), WHOLE_IMAGES, False)
     return {"prefill_chunk_size": CHUNK_TOKENS // 4} if chunked else {}
 
 

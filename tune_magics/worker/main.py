@@ -34,6 +34,7 @@ HANDLERS: dict[str, tuple[type[JobFolder], str]] = {
     "synth": (SynthFolder, "tune_magics.worker.infer.synthesis:synthesise"),
     "export": (ExportFolder, "tune_magics.worker.export.job:export"),
     "import": (TokensFolder, "tune_magics.worker.importing:import_model"),
+    "deploy": (JobFolder, "tune_magics.worker.infer.server:serve_deployment"),
     "doctor": (JobFolder, "tune_magics.worker.doctor:examine"),
     "self-test": (JobFolder, "tune_magics.self_test.trials:self_test"),
 }
@@ -71,6 +72,8 @@ def work(
 def _do_job(folder: JobFolder, events: EventWriter, stop: Stop) -> Ended:
     events.phase("Starting")  # So that the panel has something to say while the libraries load.
     job = folder.read_job()
+    if job.remote or folder.away_file.exists():
+        return pkgutil.resolve_name("tune_magics.worker.relay:relay")(folder, events, stop)
     if isinstance(job, TrainRequest):  # The one job that can stop halfway with something to keep.
         return _train(RunFolder(folder.path), events, stop)
     kind, handler = HANDLERS[job.kind]

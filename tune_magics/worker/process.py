@@ -32,7 +32,7 @@ class Stop:
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
-        self.deferred = False
+        self.deferred = folder.away_file.exists()  # Only the other machine can end that job.
         self._lock = threading.Lock()
 
     @property

@@ -1,5 +1,6 @@
 """Measure a model on the meta device: what it stores, what a token passes through, and what can take an adapter."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from tune_magics.records.models import ModelShape
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 # Routers, and a layer of Gemma 4 on which llama.cpp would ignore a GGUF LoRA.
 NOT_ADAPTED = (".router.proj", ".shared_expert_gate", ".per_layer_model_projection")
+TEXT_MODEL = re.compile(r"\b(language|text)_model\.")
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "decoder_layers", "num_blocks")
 CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
 
@@ -46,7 +48,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
 def adaptable_layers(model: Any) -> dict[str, Any]:
     """Without those of a vision or audio tower, which text never reaches."""
     layers = {name: layer for name, layer in linear_layers(model).items() if not name.endswith(NOT_ADAPTED)}
-    return {name: layer for name, layer in layers.items() if ".language_model." in f".{name}"} or layers
+    return {name: layer for name, layer in layers.items() if TEXT_MODEL.search(name)} or layers
 
 
 def is_experts(module: Any) -> bool:

@@ -21,8 +21,9 @@ TIMED_SECONDS = 3.0
 def take_survey(folder: RunFolder, reporter: Reporter) -> None:
     job = cast(SurveyRequest, folder.read_job())
     base = model_folder(job.model, reporter, weights=False)
-    shape = loading.shape_of(loading.load_config(base, job), job.trust_remote_code)
-    rows = prepare_rows(folder, job, loading.load_tokenizer(base, job), shape, reporter)
+    config = loading.load_config(base, job)
+    shape = loading.shape_of(config, job.trust_remote_code)
+    rows = prepare_rows(folder, job, loading.load_tokenizer(base, job), config, shape, reporter)
     reporter.phase("Timing this machine")
     survey = Survey(device=timed(loading.detect_device(), TIMED_SECONDS), shape=shape, rows=rows.sizes())
     folder.result_file.write_text(survey.model_dump_json(), encoding="utf-8")

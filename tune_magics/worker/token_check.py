@@ -15,7 +15,7 @@ from tune_magics.records.jobs import TokensRequest, TrainSettings
 from tune_magics.records.reports import TokenReport
 from tune_magics.store.folders import TokensFolder, write_views
 from tune_magics.worker.kernels.prefix_tree import build_trees
-from tune_magics.worker.loading import context_of, load_config, load_tokenizer
+from tune_magics.worker.loading import context_of, image_format_for, load_config, load_tokenizer
 from tune_magics.worker.text.chat_format import apply_formatting
 from tune_magics.worker.text.corpus import (
     Rendered,
@@ -33,11 +33,13 @@ SAMPLED_BATCHES = 50
 def check_tokens(folder: TokensFolder, reporter: Reporter) -> None:
     job = cast(TokensRequest, folder.read_job())
     base = model_folder(job.model, reporter, weights=False)
-    context = context_of(load_config(base, job))
+    config = load_config(base, job)
+    context = context_of(config)
     located = list(read_examples(folder.examples_file))
     tokenizer = load_tokenizer(base, job)
     apply_formatting(tokenizer, job.formatting)
-    renderer = renderer_for(tokenizer, located, job.formatting.loss_on)
+    images = image_format_for(located, config, job, job.formatting.image_size)
+    renderer = renderer_for(tokenizer, located, job.formatting.loss_on, images)
     rendered = render_all(renderer, located, context, reporter)
 
     suggested = default_max_length(rendered, context)
@@ -59,6 +61,7 @@ def check_tokens(folder: TokensFolder, reporter: Reporter) -> None:
         tokens=tokens,
         trained_share=sum(sequence.target_count for row in rows for sequence in row) / max(tokens, 1),
         shared_share=_shared_share(rows),
+        image_format=images,
         stop_token=renderer.format.stop_tokens[0],
         **vars(found),
     )
@@ -80,7 +83,12 @@ class TokenViewer:
             start = own if len(item.sequences) > FEW_ANSWERS else 0
             pieces, marks = ([f"[{start:,} tokens as above] "], "c") if start else ([], "")
             for end in range(start + 1, len(sequence.ids) + 1):
-                text = self._text_of(tuple(sequence.ids[start:end]))
+                if sequence.ids[end - 1] >= 0:
+                    text = self._text_of(tuple(sequence.ids[start:end]))
+                elif sequence.ids[end] >= 0:
+                    text = f"[{end - start:,} image tokens]"
+                else:
+                    continue
                 if text.endswith("\ufffd") and end - start < 4 and end < len(sequence.ids):
                     continue  # Part of a character, which the next token completes.
                 mark = "x" if start >= limit else "t" if sequence.trained[end - 1] else "c"

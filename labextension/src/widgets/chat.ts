@@ -1,3 +1,4 @@
+import { Attachments } from "../attachments";
 import { connected, listen } from "../connection";
 import { element, labelled, panel, setHtml, watch } from "../dom";
 import { GoldenEditor } from "../golden-editor";
@@ -9,6 +10,7 @@ interface Setup {
   controls: { name: string; label: string; help: string }[];
   trained_system: string;
   golden: string;
+  sees: boolean;
 }
 
 /** What the user has set and typed. The kernel keeps it, so that it outlasts a reload. */
@@ -60,8 +62,8 @@ export default connected<State>(({ model, el, signal }) => {
   // A message stays in view from when it leaves the box until the kernel has it, however long a cell keeps it waiting.
   const pending = element("div", { className: "tune-question tune-text tune-pending", hidden: true });
   const ask = () => {
-    if (model.get("busy") || !pending.hidden || !box.value.trim() || signal.aborted) return;
-    model.send({ type: "ask", request_id: "ask", ...draft() });
+    if (model.get("busy") || !pending.hidden || !(box.value.trim() || attached.count) || signal.aborted) return;
+    model.send({ type: "ask", request_id: "ask", ...draft(), images: attached.take() });
     Object.assign(pending, { textContent: box.value, hidden: false });
     box.value = "";
     keepDraft();
@@ -69,6 +71,7 @@ export default connected<State>(({ model, el, signal }) => {
   };
   const giveBack = (text: string) => {
     box.value = box.value ? `${text}\n${box.value}` : text;
+    attached.giveBack();
     keepDraft();
   };
   const box = element("textarea", {
@@ -82,6 +85,8 @@ export default connected<State>(({ model, el, signal }) => {
       ask();
     },
   });
+  const attached = new Attachments((text) => Object.assign(error, { textContent: text, hidden: !text }));
+  if (setup.sees) attached.takeFrom(box);
   // One button for both, so that a keyboard user's focus stays on it.
   const send = element("button", { onclick: () => (model.get("busy") ? model.send({ type: "stop" }) : ask()) });
   const reset = element("button", { onclick: () => model.send({ type: "reset" }) }, "Start over");
@@ -102,8 +107,9 @@ export default connected<State>(({ model, el, signal }) => {
       editor.root,
       error,
       message,
+      attached.root,
       element("div", { className: "tune-controls tune-composer" }, box),
-      element("div", { className: "tune-controls" }, chooser, reset, send),
+      element("div", { className: "tune-controls" }, chooser, ...(setup.sees ? attached.controls : []), reset, send),
       settings.root,
     ),
   );

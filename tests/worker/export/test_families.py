@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.images import seeing
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.worker.export.making import (
     IDS,
@@ -103,6 +104,7 @@ def train_family(folder, name, **options):
 
 def test_every_family_is_tested():
     tested = [family_of(entry[0]) for entry in (MODELS | RECENT).values()]
+    tested += map(family_of, seeing.FAMILIES)  # In tests/images/test_families.py.
     assert all(FAMILIES[model_type] in tested for model_type in EXPORTED)
 
 

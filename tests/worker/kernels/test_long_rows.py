@@ -147,6 +147,24 @@ def test_training_on_long_rows_holds_nothing_of_their_length_squared(family, mon
 
 
 @torch.no_grad()
+def test_a_long_rows_tiles_leave_nothing_between_their_freed_scores(monkeypatch):
+    """Whatever autograd kept of each tile would split the heap, and memory would grow with the length squared."""
+    monkeypatch.setitem(MASK_CELLS, "cpu", 2**16)
+    monkeypatch.setattr(tree_attention, "FP32_PRODUCT_KEYS", LENGTH * 2)  # As in bf16.
+    model = tiny_model("llama", **NARROW)
+
+    def kept(length):
+        batching, saved = Packed(model), []
+        with (
+            batching.active(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(0) or x, lambda x: x),
+        ):
+            batching.summed_loss(model, *batching.passes([TokenSequence.of(LONG[:length], [3])], 10**6))
+        return len(saved)
+
+    assert kept(LENGTH) == kept(LENGTH // 2)
+
+
 def test_padding_after_a_long_row_needs_no_mask():
     model = tiny_model(**NARROW, vocab_size=16).eval()
     rows, batching = [TokenSequence.of([1], LONG), TokenSequence.of([2], LONG[:50])], Padded(model)

@@ -20,6 +20,7 @@ TERMINATORS = {
     "mistral": "</s>",
     "None": "</s>",
     "ibm": "<|end_of_text|>",
+    "smolvlm": "<end_of_utterance>",
 }
 
 

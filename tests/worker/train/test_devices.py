@@ -74,12 +74,12 @@ def test_two_processes_both_sample_and_get_a_reward_function(train, tiny_base):
     assert shared.loss == pytest.approx(alone.loss - 0.5)
 
 
-def test_two_machines_meet_through_the_shell_command(train, tiny_base, tmp_path):
+def test_two_machines_meet_through_the_shell_command_and_shard_the_model(train, tiny_base, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "tune_magics", "train", data, "--model", tiny_base, "--precision=fp32"]
-    command += ["--max-steps=6", "--lr=1e-4", "--nnodes=2", "--rdzv-endpoint", endpoint]
+    command += ["--max-steps=6", "--lr=1e-4", "--nnodes=2", "--shard", "--rdzv-endpoint", endpoint]
     homes = [{}, {"TUNE_HOME": str(tmp_path / "second")}]
     machines = [
         subprocess.Popen(
@@ -94,4 +94,5 @@ def test_two_machines_meet_through_the_shell_command(train, tiny_base, tmp_path)
             machine.terminate()
 
     [run] = tune.runs()
+    assert run._folder.history.plan.shards == 2
     assert_same_curve(run, train(data, name="alone", model=tiny_base, max_steps=6, lr=1e-4))

@@ -35,7 +35,7 @@ def cramped(fits):
 @pytest.fixture
 def one_step(monkeypatch):
     # Adam's first step is only the gradient's sign.
-    monkeypatch.setattr(loop, "make_optimizer", lambda model, _: torch.optim.SGD(model.parameters()))
+    monkeypatch.setattr(loop, "make_optimizer", lambda model, *_: torch.optim.SGD(model.parameters()))
 
     def step(loss):
         with learner_of(loss) as learner:

@@ -144,6 +144,8 @@ class NearDuplicates:
 
     def find(self, rows: Indices) -> Iterator[tuple[int, int, float]]:
         """Among these rows: each near duplicate, an earlier row that it resembles, and how much."""
+        if not len(rows):
+            return
         self._hash_waiting()
         template = self._template(rows)
         signatures = np.concatenate([_signatures(batch, template) for batch in self._batches(rows)])

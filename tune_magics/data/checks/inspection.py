@@ -18,6 +18,7 @@ from tune_magics.data.rows import BrokenRow, Flaw, listed
 from tune_magics.data.sensitive import find_sensitive, quote
 from tune_magics.data.spool import Spool
 from tune_magics.records.examples import Conversation, Example, Feedback, Preference, as_dict
+from tune_magics.records.images import IMAGE_SIGN, images_in, in_words
 
 _MOST_LABELS = 2000
 _MOST_WORDS, _MOST_CHARACTERS = 6, 80
@@ -36,6 +37,9 @@ class Inspection:
         self.places = array("q")
         self.fingerprints = Fingerprints()
         self.labels = LabelCounts(declared_labels)
+        self.first_with_image: dict[str, int] = {}
+        self._earlier_with_same: dict[int, int] = {}
+        """For each row with images: the first row that has one of them, which may be itself."""
         self._log = log
         self._near = NearDuplicates()
         self._lengths = LengthBias()
@@ -49,6 +53,12 @@ class Inspection:
             raise BrokenRow("bad-characters", "The row holds bytes that are not valid text.") from None
         texts = texts_of(example)
         body = texts.body
+        if IMAGE_SIGN in body and (images := images_in(body)):
+            row = len(self.places)
+            self._earlier_with_same[row] = min(
+                self.first_with_image.setdefault(own.digest, row) for own in images
+            )
+            body = in_words(body)
         if sensitive := self._sensitive_in_setting(texts.setting) | find_sensitive(body):
             flaws += [Flaw(code, message) for code, message in sensitive.items()]
         if (b"\\u00" in encoded or not body.isascii()) and (garble := _GARBLE.search(body)):
@@ -78,10 +88,15 @@ class Inspection:
             self._note("conflict", "The same prompt as {}, with another answer.", row, asked_first[row])
 
         resembles = positions.copy()
-        for row, other, similarity in self._near.find(distinct):
+        # Words say nothing about how alike two images are.
+        for row, other, similarity in self._near.find(np.setdiff1d(distinct, list(self._earlier_with_same))):
             resembles[row] = other
             if not conflicting[row]:
                 self._note("near-duplicate", f"Nearly the same as {{}} ({similarity:.0%} alike).", row, other)
+        for row, other in self._earlier_with_same.items():
+            resembles[row] = other
+            if other != row == original[row] and not conflicting[row]:
+                self._note("duplicate-image", "The same image as {}.", row, other)
 
         counts = self.labels.counts(distinct)
         for flaw in (*_label_flaws(counts), *self._lengths.flaws(), *self._misreading.flaws()):

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from tune_magics.data.images import IMAGE_SUFFIXES
 from tune_magics.data.rows import Flaw, Request, listed
 from tune_magics.data.sensitive import quote
 from tune_magics.data.strict_yaml import read_options, yaml_errors
@@ -39,8 +40,11 @@ _CARD = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _NAMES_IN_A_REMARK = 20
 
 
-def folder_files(folder: Path, request: Request) -> dict[str, Path]:
-    everything = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+def files_under(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+
+
+def folder_files(folder: Path, everything: Mapping[str, Path], request: Request) -> dict[str, Path]:
     if not data_files(list(everything), request.wants_documents):
         raise TuneError(
             f"The folder {folder} holds no data files.",
@@ -74,10 +78,13 @@ def choose_files(source: str, everything: Sequence[str], configs: Any, request: 
             f"{source} has no files in a format that can be read.",
             "Load it with datasets.load_dataset and pass the Dataset.",
         )
-    chosen = _choose_split(splits, wanted, request)
+    chosen = choose_split(splits, wanted, request)
     # When a split was asked for by name, the other splits need no warning.
     expected = [name for files in splits.values() for name in files] if wanted else chosen
-    _name_left_out(set(everything) - {folder + name for name in expected}, request)
+    left_out = set(everything) - {folder + name for name in expected}
+    if not all(_ends_in(name, _TEXT_SUFFIXES) for name in chosen):  # Rows name the images that they need.
+        left_out = {name for name in left_out if not _ends_in(name, IMAGE_SUFFIXES)}
+    _name_left_out(left_out, request)
     request.split = None  # The split has chosen the files, so it must not also choose a sheet in them.
     return [folder + name for name in chosen]
 
@@ -185,7 +192,12 @@ def _keyword(text: str) -> str | None:
     return re.sub(r"[-_ ]", "", words[-1].lower()) if words else None
 
 
-def _choose_split(splits: Splits, wanted: str, request: Request) -> list[str]:
+def split_named(folder: str) -> str | None:
+    """The split, if the folder's whole name is that of one."""
+    return _keyword(folder) if _ONLY_KEYWORD.fullmatch(f"{folder}.") else None
+
+
+def choose_split(splits: Splits, wanted: str, request: Request) -> list[str]:
     if not wanted:
         trainable = [split for split in splits if not is_held_out_split(split)]
         if request.is_held_out and not trainable:

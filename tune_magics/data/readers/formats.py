@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tune_magics.data import limits
+from tune_magics.data.images import IMAGE_SUFFIXES
 from tune_magics.data.readers.csv_rows import detect_dialect, read_csv
 from tune_magics.data.readers.documents import read_document
 from tune_magics.data.readers.folders import DATA_SUFFIXES, DOCUMENT_SUFFIXES, PROSE_SUFFIXES
@@ -68,6 +69,8 @@ def read_typed(text: str, request: Request, scratch: Path) -> Table:
 
 def _read_unpacked(path: Path, name: str, request: Request, scratch: Path) -> Table:
     start, suffix = _start(path), Path(name.lower().removesuffix(".gz")).suffix
+    if suffix in IMAGE_SUFFIXES:
+        return Table("image", [Row(1, {"image": str(path.absolute())})])
     if start.startswith(b"%PDF-") or suffix in DOCUMENT_SUFFIXES:
         return read_document(path, name, ".pdf" if start.startswith(b"%PDF-") else suffix, request, scratch)
     if start.startswith(b"PAR1"):

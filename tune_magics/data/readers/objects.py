@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tune_magics.data import limits
+from tune_magics.data.images import data_url, is_image, png_of
 from tune_magics.data.readers.json_rows import as_row, rows_of_columns
 from tune_magics.data.readers.tables import marking_totals
 from tune_magics.data.rows import Request, Row, Table
@@ -33,6 +34,9 @@ def read_object(source: Any, request: Request, digest: Callable[[bytes], None]) 
     elif "datasets" in libraries and hasattr(source, "features"):
         features = (source.features or {}).items()
         class_names = {column: feature.names for column, feature in features if hasattr(feature, "names")}
+        for column, feature in features:
+            if type(feature).__name__ == "Image":  # As stored, so that a broken one spoils only its row.
+                source = source.cast_column(column, type(feature)(decode=False))
         name, rows = "Dataset", _typed_rows(source.with_format(None), class_names, padded=True)
     elif "pyarrow" in libraries and hasattr(source, "to_batches"):
         name, rows = "Arrow table", _arrow_rows(source.to_batches(_BATCH_ROWS), source.schema)
@@ -160,7 +164,9 @@ def _plain(value: Any, line: int, padded: bool, depth: int) -> Any:
     if isinstance(value, np.bool_ | np.integer):
         return value.item()
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
+        return data_url(value) if is_image(value) else value.decode(errors="surrogateescape")
+    if hasattr(value, "getexif"):  # One of Pillow's images.
+        return data_url(png_of(value))
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

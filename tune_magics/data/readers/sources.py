@@ -23,16 +23,19 @@ from urllib.parse import unquote, urlsplit
 from tune_magics import units
 from tune_magics.base_models.hub_failures import HubFailure, classify
 from tune_magics.data import limits
+from tune_magics.data.images import IMAGE_SUFFIXES
 from tune_magics.data.readers.folders import (
     DATA_SUFFIXES,
     DOCUMENT_SUFFIXES,
     PROSE_SUFFIXES,
     choose_files,
+    files_under,
     folder_files,
     is_held_out,
     matches_pattern,
 )
 from tune_magics.data.readers.formats import read_file, read_typed
+from tune_magics.data.readers.image_folders import image_folder
 from tune_magics.data.readers.objects import read_object
 from tune_magics.data.rows import Flaw, Request, Table, TypedRows, listed
 from tune_magics.data.sensitive import mask, quote
@@ -45,7 +48,17 @@ HUB_PREFIX = "hf://datasets/"
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 AS_ROWS = 'If these are texts and no names, write each as a row: {"prompt": ...} or {"text": ...}.'
 
-_SUFFIXES = (*DATA_SUFFIXES, *PROSE_SUFFIXES, *DOCUMENT_SUFFIXES, ".yaml", ".yml", ".xls", ".zip", ".gz")
+_SUFFIXES = (
+    *DATA_SUFFIXES,
+    *PROSE_SUFFIXES,
+    *DOCUMENT_SUFFIXES,
+    ".yaml",
+    ".yml",
+    ".xls",
+    ".zip",
+    ".gz",
+    *IMAGE_SUFFIXES,
+)
 _LOOKED_AT = 1000
 _LONGEST_NAME = 4096
 
@@ -62,6 +75,8 @@ class Part(NamedTuple):
     is_among_others: bool = False
     """It was found in a folder or by a pattern, and was not named."""
     source: int = 0
+    folders: tuple[Path, ...] = ()
+    """Where the paths of its images may start."""
 
 
 @dataclass(frozen=True)
@@ -125,13 +140,19 @@ def _open_one(
     if isinstance(source, TypedRows):
         digest.update(source.text.encode(errors="surrogatepass"))
         return Source(
-            "the cell", [Part("the cell", partial(read_typed, source.text, request, scratch))], digest
+            "the cell",
+            [Part("the cell", partial(read_typed, source.text, request, scratch), folders=(Path(),))],
+            digest,
         )
     if not isinstance(source, str | os.PathLike):
         name = f"the {type(source).__name__}"
-        return Source(name, [Part(name, partial(read_object, source, request, digest.update))], digest)
+        return Source(
+            name,
+            [Part(name, partial(read_object, source, request, digest.update), folders=(Path(),))],
+            digest,
+        )
 
-    typed = os.fsdecode(source)
+    typed, is_local = os.fsdecode(source), False
     if re.match(r"(?i)https?://", typed):
         name = url_name(typed)
         files = {name: download(typed, scratch, reporter)}
@@ -139,9 +160,17 @@ def _open_one(
         name = typed.removeprefix(HUB_PREFIX)
         files = hub_files(name, request, reporter)
     else:
-        name, files = _local_files(typed, request)
+        (name, folder, files), is_local = _local_files(typed, request), True
+        if folder and (images := image_folder(files, request)):
+            return Source(name, [Part(name, lambda: images, folders=(folder,))], digest)
+        files = folder_files(folder, files, request) if folder else files
     parts = [
-        Part(shown, partial(read_file, path, shown, request, scratch, digest.update), len(files) > 1)
+        Part(
+            shown,
+            partial(read_file, path, shown, request, scratch, digest.update),
+            len(files) > 1,
+            folders=(path.parent, Path()) if is_local else (),
+        )
         for shown, path in files.items()
     ]
     return Source(name, parts, digest, tuple(path.absolute() for path in files.values()))
@@ -248,7 +277,8 @@ def _is_hub_id(typed: str) -> bool:
     return not (has_file_ending or has_folder)
 
 
-def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:
+def _local_files(typed: str, request: Request) -> tuple[str, Path | None, dict[str, Path]]:
+    """The source's name, its folder if it is one, and its files."""
     if not typed.strip() or "\n" in typed or "\0" in typed:
         raise TuneError(
             "The data is not a file name.", "Pass a path or a list of rows, or type rows in a %%tune cell."
@@ -260,16 +290,16 @@ def _local_files(typed: str, request: Request) -> tuple[str, dict[str, Path]]:
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
         if path.is_dir():
-            return path.resolve().name, folder_files(path, request)
+            return path.resolve().name, path, files_under(path)
         if path.exists():
-            return path.name, {path.name: path}
+            return path.name, None, {path.name: path}
         matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))  # noqa: PTH207
         if matches := [match.absolute() for match in matches if match.is_file()]:
             root = os.path.commonpath([match.parent for match in matches])
             files = {match.relative_to(root).as_posix(): match for match in matches}
             if not request.is_held_out and 0 < len(tests := list(filter(is_held_out, files))) < len(files):
                 request.remarks.append(Flaw("test-rows", f"The pattern also matches {listed(tests)}."))
-            return path.name, files
+            return path.name, None, files
         raise _missing(path)
     except OSError as error:
         raise TuneError(f"Could not read {quote(typed, 200)}: {error.strerror}.", "Check the path.") from None
@@ -304,8 +334,8 @@ def url_name(url: str) -> str:
     raise TuneError("The URL is not valid.", "Check it, and percent-encode any / ? # or @ in a password.")
 
 
-def download(url: str, scratch: Path, reporter: Reporter | None) -> Path:
-    name, target = url_name(url), scratch / "download"
+def download(url: str, scratch: Path, reporter: Reporter | None, most_bytes: int | None = None) -> Path:
+    name, target, most_bytes = url_name(url), scratch / "download", most_bytes or limits.UNPACKED_BYTES
     failure = f"Could not download {name} from {urlsplit(url).hostname}"
     try:
         with (
@@ -315,10 +345,8 @@ def download(url: str, scratch: Path, reporter: Reporter | None) -> Path:
             total = response.length
             while chunk := response.read(1 << 20):
                 file.write(chunk)
-                if max(file.tell(), total or 0) > limits.UNPACKED_BYTES:
-                    message = (
-                        f"{failure}: it is larger than the limit of {units.size(limits.UNPACKED_BYTES)}."
-                    )
+                if max(file.tell(), total or 0) > most_bytes:
+                    message = f"{failure}: it is larger than the limit of {units.size(most_bytes)}."
                     raise TuneError(message, "Download it yourself and pass its path.")
                 if reporter is not None:
                     reporter.phase(f"Downloading {name}", file.tell(), total)

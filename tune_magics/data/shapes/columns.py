@@ -11,8 +11,10 @@ from tune_magics.data.shapes.choices import label_at, labelled_choices
 from tune_magics.data.shapes.containers import first_answer
 from tune_magics.data.shapes.names import (
     ARTICLE_NAMES,
+    CAPTION_NAMES,
     CHOICES_NAMES,
     FAULT_NAMES,
+    IMAGE_NAMES,
     REASONING_NAME,
     ROLES,
     VERDICT_NAMES,
@@ -90,7 +92,7 @@ class ColumnRoles:
     def shape(self) -> str:
         names = "/".join(printable(name).strip().lower() for name in self.columns.values())
         if self.has_labels:
-            return f"labelled text ({names})"
+            return f"labelled {'images' if 'image' in self.columns else 'text'} ({names})"
         prefix = {"preference": "preference pairs", "feedback": "good/bad answers"}.get(self.kind)
         if self.kind == "conversation" and fold(self.columns.get("messages", "")) == "conversations":
             prefix = "ShareGPT"
@@ -168,6 +170,60 @@ def choose_layouts(
 
 
 def _recognised(
+    keys: Sequence[str], profile: Profile, given: Mapping[str, str], prompts_suffice: bool
+) -> ColumnRoles:
+    of_text = {role: name for role, name in given.items() if role != "image"}
+    asks = bool(given.get("prompt") or given.get("messages")) or any(
+        (role_of(key) in ("prompt", "messages") or profile.columns[key].form == "turns")
+        and (role_of(key) or "messages") not in given
+        for key in keys
+    )
+    if (image := _image_column(keys, profile, given, asks)) is None:
+        return _of_text(keys, profile, of_text, prompts_suffice)
+    rest = [key for key in keys if key != image]
+    layout = (
+        _of_text(rest, profile, of_text, prompts_suffice)
+        if asks
+        else _captions(image, rest, profile, of_text)
+    )
+    return replace(layout, columns={"image": image} | layout.columns)
+
+
+def _image_column(keys: Sequence[str], profile: Profile, given: Mapping[str, str], asks: bool) -> str | None:
+    """Beside a prompt, a column counts only under a name such as `image`. Any other may say where a row came from."""
+    if "image" in given:
+        return _find_column(given["image"], keys) if given["image"] else None
+    found = [
+        key
+        for key in keys
+        if profile.columns[key].image_cells > profile.columns[key].forms.total() / 2
+        and key not in given.values()
+        and (fold(key) in IMAGE_NAMES or not (asks or role_of(key)))
+    ]
+    return min(found, key=lambda key: is_bookkeeping(key) or fold(key) not in IMAGE_NAMES, default=None)
+
+
+def _captions(image: str, keys: Sequence[str], profile: Profile, given: Mapping[str, str]) -> ColumnRoles:
+    """The image is the whole question."""
+    columns, roles = profile.columns, ("response", "label", "text", "reference")
+    answers = [_find_column(given[role], keys) or given[role] for role in roles if given.get(role)]
+    if not answers and "response" not in given:
+        free = [key for key in keys if key not in given.values() and not columns[key].image_cells]
+        answers = [key for key in free if role_of(key) in roles or fold(key) in CAPTION_NAMES] or [
+            key for key in free if not (role_of(key) or is_bookkeeping(key)) and columns[key].filled
+        ]
+    if len(answers) > 1:
+        readings = [{"image": image, "response": key} for key in answers[:4]]
+        raise Ambiguous("More than one column could be the answer to each image.", *readings)
+    system = given.get("system", next((key for key in keys if role_of(key) == "system"), ""))
+    context = {"system": system} if system else {}
+    if not answers:
+        return ColumnRoles("prompt", context)
+    has_labels = bool(given.get("label")) or role_of(answers[0]) == "label"
+    return ColumnRoles("conversation", context | {"response": answers[0]}, has_labels)
+
+
+def _of_text(
     keys: Sequence[str], profile: Profile, given: Mapping[str, str], prompts_suffice: bool
 ) -> ColumnRoles:
     try:

@@ -10,6 +10,7 @@ from tune_magics.data.rows import BrokenRow, Flaw
 from tune_magics.data.sensitive import quote
 from tune_magics.data.shapes.choices import choices_text
 from tune_magics.data.shapes.containers import cell_text, cell_turns, is_request, request_tools
+from tune_magics.data.shapes.image_slots import with_column
 from tune_magics.data.shapes.json_values import as_text, is_blank, unpacked
 from tune_magics.data.shapes.names import verdict
 from tune_magics.data.shapes.parts import reasoning_text
@@ -70,6 +71,11 @@ def _untemplated(values: Values, asked: list[Message]) -> Values:
 
 def _opening(values: Values) -> list[Message]:
     """Everything that the row gives before its answer column."""
+    turns = _opening_text(values)
+    return with_column(turns, values["image"]) if "image" in values else turns
+
+
+def _opening_text(values: Values) -> list[Message]:
     turns = [] if is_blank(values.get("history")) else read_turns(values["history"])
     if not is_blank(values.get("messages")):
         return turns + read_turns(values["messages"])

@@ -46,7 +46,7 @@ NAMES_BY_ROLE = {
     "middle": names("middle fim_middle"),
     "suffix": names("suffix fim_suffix"),
 }
-ROLES = (*NAMES_BY_ROLE, "reasoning", "choices")
+ROLES = (*NAMES_BY_ROLE, "reasoning", "choices", "image")
 _ROLE_BY_NAME = {name: role for role, names in NAMES_BY_ROLE.items() for name in names}
 
 # These count only beside a prompt and its answer, and only if their cells fit.
@@ -54,6 +54,10 @@ REASONING_NAME = re.compile(
     r"(?:complex|long)?cot|chainofthoughts?|think|thoughts?|thoughtprocess|rationale|scratchpad"
     r"|.*(?:reasoning|thinking)(?:content|trace|steps|process|chain|trajectory|trajectories)?"
 )
+IMAGE_NAMES = names(
+    "image images img picture pictures photo image_path image_paths img_path image_file image_name image_url file_name"
+)
+CAPTION_NAMES = names("caption description transcription ocr")
 CHOICES_NAMES = names("choices options endings answer_choices answer_options alternatives")
 ARTICLE_NAMES = names("article document story paragraph evidence support contexts passages background")
 

@@ -3,12 +3,14 @@
 A part either has a `type` (OpenAI, Anthropic, LLaMA-Factory) or is named by its one key (Gemini, Bedrock).
 """
 
+import string
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from tune_magics.data.rows import BrokenRow
 from tune_magics.data.sensitive import quote
+from tune_magics.data.shapes.image_slots import EDGE, names_images, references, slot
 from tune_magics.data.shapes.json_values import as_text
 from tune_magics.data.shapes.names import fold, is_marked, names
 from tune_magics.data.shapes.tools import read_tool_calls
@@ -19,6 +21,7 @@ _REASONING = names("thinking reasoning reasoning_content thought")
 _CALL = names("tool_use tool_call function_call server_tool_use mcp_tool_use")
 _RESULT = names("tool_result tool_response function_response mcp_tool_result")
 _WITHOUT_TEXT = names("redacted_thinking cache_point step_start")
+_IMAGE = names("image image_url input_image")
 _MEDIA = names("inline_data file_data executable_code code_execution_result") | {
     f"{side}{medium}{form}"
     for side in ("", "input", "output")
@@ -29,6 +32,7 @@ _KINDS = _TEXT | _REASONING | _CALL | _RESULT | _WITHOUT_TEXT | _MEDIA
 # Alone, these keys are more likely the JSON that the model is to write.
 _ONLY_AS_TYPE = names("reasoning thought refusal summary_text reasoning_text tool_call tool_response")
 _BESIDE_A_PART = names("thought thought_signature cache_control video_metadata media_resolution")
+_UNSPACED = string.whitespace + "\xa0\u3000" + EDGE
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Content:
     @property
     def text(self) -> str:
         return "".join(
-            "\n" + text if before[-1:].strip() and text[0].strip() else text
+            "\n" + text if before[-1:].strip(_UNSPACED) and text[0].strip(_UNSPACED) else text
             for before, text in pairwise(["", *filter(None, self.texts)])
         )
 
@@ -130,6 +134,10 @@ def _add_part(content: Content, part: dict[str, Any], position: int) -> None:
         content.calls += read_tool_calls(inner or part)
     elif kind in _RESULT:
         content.results.append(_result(inner if isinstance(inner, dict) else part, position))
+    elif kind in _IMAGE and "content_type" not in part:  # ChatGPT's export has only an id.
+        content.texts.append(slot(next(references(part), "")))
+    elif kind == "inlinedata" and names_images(inner):
+        content.texts.append(slot(next(references(inner))))
     elif kind not in _WITHOUT_TEXT:
         named = part.get("type") or part.get("content_type") or next(iter(part))
         raise BrokenRow("not-text", f"Turn {position + 1} has a part of type {quote(named)}.")

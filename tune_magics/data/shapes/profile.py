@@ -10,6 +10,7 @@ from tune_magics.data import limits
 from tune_magics.data.rows import Cells
 from tune_magics.data.shapes.choices import labelled_choices
 from tune_magics.data.shapes.containers import lists_answers
+from tune_magics.data.shapes.image_slots import names_images
 from tune_magics.data.shapes.json_values import as_text, is_blank, unpacked
 from tune_magics.data.shapes.names import verdict
 from tune_magics.data.shapes.turns import holds_turns, is_answer
@@ -43,6 +44,8 @@ class Column:
     """How many of those cells are turns that end with the assistant's."""
     has_answers: bool = False
     """Some cell has a turn of the assistant."""
+    image_cells: int = 0
+    """How many of the first cells name or hold images."""
     answer_lists: int = 0
     """How many of the first cells could be a list of accepted answers."""
     has_one_each: bool = True
@@ -68,6 +71,7 @@ class Column:
     def _inspect(self, value: Any) -> None:
         inner = unpacked(value)
         self.forms[form := _form(value)] += 1
+        self.image_cells += names_images(inner)
         self.samples.append(as_text(value)[:_SAMPLED_CHARACTERS])
         if form == "turns":
             self.answered += is_answer(inner[-1])

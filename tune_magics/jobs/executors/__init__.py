@@ -10,6 +10,7 @@ from tune_magics.store.job_folder import JobFolder
 EXECUTORS = {
     "local": "tune_magics.jobs.executors.local:Subprocess",
     "in-process": "tune_magics.jobs.executors.in_process:InProcess",
+    "remote": "tune_magics.jobs.executors.remote:Relayed",
 }
 
 
@@ -35,9 +36,14 @@ class Executor(ABC):
 def executor_of(folder: JobFolder) -> Executor:
     folder.require_present()
     try:
-        name = folder.read_job().executor
+        request = folder.read_job()
+        name = "remote" if request.remote else request.executor
     except TuneError:
         name = "local"  # A damaged request must not keep its worker from being stopped.
     if name not in EXECUTORS:
         raise TuneError(f"{folder.path.name} runs on {name}, which this tune-magics lacks.", "Upgrade it.")
+    return executor_named("remote" if folder.away_file.exists() else name)
+
+
+def executor_named(name: str) -> Executor:
     return pkgutil.resolve_name(EXECUTORS[name])()

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tune_magics import units
 from tune_magics.base_models.hub import hub_environment
+from tune_magics.data.api_messages import api_messages
 from tune_magics.display.live import Live
 from tune_magics.display.markup import printable
 from tune_magics.errors import TuneError
@@ -24,6 +25,7 @@ from tune_magics.store.runs import RunFolder
 from tune_magics.verbs.export import export as export_run
 from tune_magics.verbs.importing import resolve_or_import
 from tune_magics.verbs.options import JsonlPath, Options, Words
+from tune_magics.verbs.remote import Hosted, connect
 
 ANSWERS_ON_GPU = (
     "This llama.cpp cannot use the GPU, so the run's own weights answer there. "
@@ -65,6 +67,8 @@ class SamplingOptions(Options, frozen=True):
 
 
 class ChatOptions(SamplingOptions, TargetOptions, frozen=True):
+    target: Any = Field(default=None, kw_only=False)
+    """An export, a run, a GGUF, an outside model, or a server's URL. Default: the latest run's export, else the run."""
     system: str | None = None
     """The system prompt. Default: the one from training."""
     base: bool = False
@@ -75,6 +79,8 @@ class ChatOptions(SamplingOptions, TargetOptions, frozen=True):
     """The JSONL file that corrected exchanges are saved to."""
     message: Annotated[str | None, Words.BODY] = None
     """A message to answer. In %%tune chat it is the cell's body."""
+    image: Annotated[Any, Words.LISTED] = None
+    """An image to send with the message: a file, bytes or one of Pillow's. Give it once for each."""
     reset: bool = False
     """In a cell: forget the conversation so far."""
 
@@ -89,15 +95,24 @@ class ChatModel:
     """The base model, if this is a run and not a GGUF."""
     run: Path | None = None
     """The run that it comes from. None: a GGUF file on its own."""
+    hosted: Hosted | None = None
+    """If given, a server has the model, and `load` holds only its name."""
 
     @property
     def side(self) -> str:
         """Its column when answers are compared."""
+        if self.hosted:
+            return "Endpoint"
         return "GGUF" if self.base is None else "Base" if self.load.untrained else "Tuned"
 
     @property
     def has_adapter(self) -> bool:
         return self.side == "Tuned" and RunFolder(self.load.path).has_adapter
+
+    @property
+    def may_see(self) -> bool:
+        """A GGUF on its own says so only once it is loaded."""
+        return self.run is None or RunFolder(self.run).chat_format.images is not None
 
     @property
     def trained_system(self) -> str | None:
@@ -114,12 +129,17 @@ class ChatModel:
 def chat_target(options: ChatOptions) -> ChatModel:
     """A named run answers with its own weights. With no target, the latest run's export is preferred."""
     reference = resolve_or_import(
-        options.target, "chat with", "a run", "an export", "a GGUF", prefer_exported=True
+        options.target, "chat with", "a run", "an export", "a GGUF", "an endpoint", prefer_exported=True
     )
     for notice in reference.notices:
         print(printable(notice), file=sys.stderr)
     if options.base:
         return _run_target(reference.require_run(), options, untrained=True)
+    if reference.kind == "an endpoint":
+        hosted = connect(reference)
+        name, own_run = hosted.endpoint.model, reference.run.path if reference.run else None
+        load = Load(path=Path(name), context=None, gpu_layers=0)
+        return ChatModel(f"{name} at {hosted.endpoint.url}", load, 0, run=own_run, hosted=hosted)
     if reference.kind != "a run":
         return _gguf_target(reference, options)
     run = reference.require_run()
@@ -195,13 +215,25 @@ class ChatAnswer:
         return f"{units.count(self.end.tokens, 'token')} in {self.end.seconds:.1f} s"
 
 
+@dataclass(frozen=True)
+class HostedChat:
+    hosted: Hosted
+
+    def ask(
+        self, messages: list[Message], sampling: Sampling, without_adapter: bool
+    ) -> Iterator[Piece | Answered]:
+        return self.hosted.client().stream(api_messages(messages), sampling)
+
+
 class ChatBackend:
     def __init__(self, target: ChatModel, adapted: "ChatBackend | None" = None) -> None:
         """`adapted` holds this model with an adapter on it. Switching that off saves loading a second copy."""
         self.target, self._adapted = target, adapted
         self.worker: Resident | None = None
 
-    def load(self) -> Resident:
+    def load(self) -> "Resident | HostedChat":
+        if self.target.hosted:
+            return HostedChat(self.target.hosted)
         if self._adapted is not None:
             return self._adapted.load()
         if self.worker is None or not self.worker.alive:

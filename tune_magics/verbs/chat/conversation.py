@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from tune_magics.data.images import given_image, thumbnail, with_typed_parts
 from tune_magics.display.slots import BackgroundTask
 from tune_magics.errors import TuneError
 from tune_magics.records.examples import Message
+from tune_magics.records.images import MARK, images_in
 from tune_magics.records.resident import Sampling
 from tune_magics.store.outputs import save_golden
 from tune_magics.verbs.chat.backends import ChatAnswer, ChatModel, ChatOptions, backends_for, side_targets
@@ -24,6 +27,14 @@ class Exchange:
     """The answer that was saved to the golden set."""
     number: int = field(default_factory=itertools.count().__next__)
 
+    @cached_property
+    def thumbnails(self) -> list[str]:
+        return list(map(thumbnail, images_in(self.question)))
+
+    @property
+    def words(self) -> str:
+        return MARK.sub("", self.question)
+
     def said_by(self, side: str) -> str:
         """The answer in this side's history: the correction, else its own, else that of a side that was asked."""
         if self.correction is not None:
@@ -32,6 +43,14 @@ class Exchange:
         if own and (own.text or own.end):
             return own.text
         return next((answer.text for answer in reversed(self.answers.values()) if answer.text), "")
+
+
+def with_images(text: str, image: object) -> str:
+    """The images come first, as in training rows that give them no place."""
+    images = [] if image is None else image if isinstance(image, list | tuple) else [image]
+    return (
+        "".join(given_image(own).mark for own in images) + text if images and isinstance(text, str) else text
+    )
 
 
 class ChatHistory:
@@ -50,7 +69,7 @@ class ChatHistory:
         self.backends[self.target.side].require_fit(sampling)
         if options.compare and len(self.backends) == 1:
             raise TuneError(
-                f"{self.target.label} is a file on its own, so there is no base model to compare it with.",
+                f"{self.target.label} stands on its own, so there is no base model to compare it with.",
                 "Give a run or its export, or leave out --compare.",
             )
         self.options, self.sampling = options, sampling
@@ -106,7 +125,7 @@ class ChatHistory:
         # A later run starts from the base model, whose template does not supply the system prompt of this one.
         if exchange.system is None and (system := self.target.trained_system):
             messages.insert(0, {"role": "system", "content": system})
-        rows = save_golden(golden, messages)
+        rows = save_golden(golden, with_typed_parts({"messages": messages})["messages"])
         exchange.correction = answer
         return rows
 

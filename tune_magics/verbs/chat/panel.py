@@ -11,7 +11,7 @@ from tune_magics.display.markup import as_page, fragment, nearby, present, print
 from tune_magics.display.slots import BackgroundTask, Page, Slot, display_mode
 from tune_magics.errors import TuneError
 from tune_magics.verbs.chat.backends import ChatModel, ChatOptions
-from tune_magics.verbs.chat.conversation import ChatHistory, Exchange
+from tune_magics.verbs.chat.conversation import ChatHistory, Exchange, with_images
 from tune_magics.verbs.verb import validate
 
 SECONDS_BETWEEN_UPDATES = 0.08
@@ -77,6 +77,7 @@ class ChatPanel:
                 for name, label in CONTROLS.items()
             ],
             "trained_system": conversation.target.trained_system or "",
+            "sees": conversation.target.may_see,
             "golden": conversation.golden.name,
             "header_html": fragment("chat_header.html", label=conversation.target.label, earlier=0),
         }
@@ -106,7 +107,9 @@ class ChatPanel:
         try:
             match request["type"]:
                 case "ask":
-                    self._ask(request["text"], request["sides"], request["settings"])
+                    self._ask(
+                        request["text"], request.get("images", []), request["sides"], request["settings"]
+                    )
                 case "stop" if conversation.task:
                     conversation.task.cancelled = True
                 case "reset":
@@ -122,7 +125,7 @@ class ChatPanel:
                 self.widget.send({"type": "unanswered", "text": request["text"]})
         self._draw()
 
-    def _ask(self, text: str, sides: list[str], settings: dict[str, str]) -> None:
+    def _ask(self, text: str, images: list[str], sides: list[str], settings: dict[str, str]) -> None:
         conversation = self._conversation
         conversation.stop_answering()
         if not sides:
@@ -131,7 +134,9 @@ class ChatPanel:
         given = {name: value for name, value in settings.items() if value.strip()}
         conversation.configure(validate("chat", ChatOptions, kept | given))
         self._asked, self._earlier = text, list(conversation.exchanges)
-        self._awaited = conversation.task = BackgroundTask(partial(self._answer, text, sides))
+        self._awaited = conversation.task = BackgroundTask(
+            partial(self._answer, with_images(text, images), sides)
+        )
 
     def _answer(self, text: str, sides: list[str], task: BackgroundTask) -> None:
         with closing(self._conversation.stream(text, sides)) as pieces:

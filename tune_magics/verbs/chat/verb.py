@@ -10,7 +10,7 @@ from tune_magics.display.slots import Displayed, display_mode, mark_shown
 from tune_magics.errors import TuneError
 from tune_magics.jobs.resident import loaded_models
 from tune_magics.verbs.chat.backends import ChatOptions, chat_target
-from tune_magics.verbs.chat.conversation import ChatHistory, Exchange
+from tune_magics.verbs.chat.conversation import ChatHistory, Exchange, with_images
 from tune_magics.verbs.chat.panel import ChatPanel, chat_values, stream_answer
 from tune_magics.verbs.verb import verb
 
@@ -23,14 +23,14 @@ class Chat(Displayed):
         self._target, self._exchanges = conversation.target, conversation.exchanges
         loaded_models.add(conversation)
 
-    def ask(self, text: str) -> str:
-        """The answer to `text`, which follows the earlier turns."""
-        return "".join(self.stream(text))
+    def ask(self, text: str, image: object = None) -> str:
+        """The answer to `text`, which follows the earlier turns. `image` is one or a list, as for `chat`."""
+        return "".join(self.stream(text, image))
 
-    def stream(self, text: str) -> Iterator[str]:
+    def stream(self, text: str, image: object = None) -> Iterator[str]:
         """As `ask`, piece by piece. Leaving the loop early cancels the rest of the answer."""
         self._conversation.stop_answering()
-        yield from self._conversation.stream(text, [self._target.side])
+        yield from self._conversation.stream(with_images(text, image), [self._target.side])
 
     def save(self, answer: str | None = None) -> Path:
         """Add the conversation to the golden set, with `answer` in place of the last one. Returns the file."""
@@ -70,8 +70,8 @@ class Chat(Displayed):
 def _converse(options: ChatOptions) -> None:
     """In a shell: one message a line, typed or piped in."""
     conversation = ChatHistory(chat_target(options), options)
-    if options.message is not None:
-        _answer_on_screen(conversation, options.message)
+    if options.message is not None or options.image is not None:
+        _answer_on_screen(conversation, with_images(options.message or "", options.image))
         return
     print(f"Chatting with {conversation.target.label}. /reset starts over, and Ctrl-D ends.", file=sys.stderr)
     with suppress(EOFError):
@@ -109,11 +109,11 @@ class CellChat:
         exchanges = conversation.exchanges
         if options.reset:
             exchanges.clear()
-        if options.message is not None:
+        if options.message is not None or options.image is not None:
             # A cell that is run again replaces its earlier turn, and those that followed from it.
             if cell_id and (earlier := self._asked_by.get(cell_id)) in exchanges:
                 del exchanges[exchanges.index(earlier) :]
-            _answer_on_screen(conversation, options.message)
+            _answer_on_screen(conversation, with_images(options.message or "", options.image))
             mark_shown(result)
             if cell_id:
                 self._asked_by[cell_id] = exchanges[-1]
@@ -125,8 +125,8 @@ def chat(options: ChatOptions) -> Chat:
     """Talk to an export, a run or any GGUF file, with the template and system prompt of training."""
     conversation = ChatHistory(chat_target(options), options)
     result = Chat(conversation)
-    if options.message is not None:
-        _answer_on_screen(conversation, options.message)
+    if options.message is not None or options.image is not None:
+        _answer_on_screen(conversation, with_images(options.message or "", options.image))
         mark_shown(result)
     return result
 

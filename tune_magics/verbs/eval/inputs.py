@@ -23,6 +23,7 @@ from tune_magics.verbs.options import (
     Encoding,
     Mix,
     Options,
+    RemoteTarget,
     Split,
     System,
     TrustRemoteCode,
@@ -35,7 +36,7 @@ from tune_magics.verbs.options import (
 
 class EvalOptions(Options, frozen=True):
     target: Any = Field(default=None, kw_only=False)
-    """A run, an export, a GGUF, or the hub id or folder of a model or an adapter. Default: the latest run."""
+    """A run, an export, a GGUF, a model's or adapter's hub id or folder, or a server's URL. Default: the latest run."""
     data: Any = Field(default=None, kw_only=False)
     """Anything that check reads, or a list of prompts. Default: the run's held-out rows."""
     columns: Columns = Field(default=None, kw_only=False)
@@ -74,6 +75,7 @@ class EvalOptions(Options, frozen=True):
     out: UserPath | None = None
     """Write each row's answers and scores to this .csv or .jsonl file."""
     trust_remote_code: TrustRemoteCode = False
+    remote: RemoteTarget = None
     fresh: bool = False
     """Get the answers and the verdicts again even if they are stored."""
 

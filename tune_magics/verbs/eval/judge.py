@@ -41,14 +41,14 @@ def find_judge(options: EvalOptions) -> "Judge | None":
     if reference.kind != "an endpoint":
         if options.judge_model is not None:
             raise TuneError("--judge-model names a model at a URL.", "Leave it out, or give --judge the URL.")
-        return Judge(Subject.of(reference, options.trust_remote_code), options)
+        return Judge(Subject.of(reference, options.trust_remote_code, options.remote), options)
     adopt_secret(KEY_VARIABLE)
-    endpoint = endpoint_at(options.judge, options.judge_model or "", KEY_VARIABLE)
+    endpoint = endpoint_at(reference.url, options.judge_model or "", KEY_VARIABLE)
     return Judge(endpoint if endpoint.model else _with_only_model(endpoint), options)
 
 
 def _with_only_model(endpoint: Endpoint) -> Endpoint:
-    names = HostedModel(endpoint, KEY_VARIABLE).models()
+    names = list(HostedModel(endpoint, KEY_VARIABLE).models())
     if len(names) != 1:
         has = (
             f"has {units.count(len(names), 'model')}, such as {', '.join(names[:5])}"

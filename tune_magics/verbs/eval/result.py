@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from tune_magics import units
+from tune_magics.data.images import thumbnail
 from tune_magics.data.sensitive import mask
 from tune_magics.display.markup import fragment, present
 from tune_magics.display.slots import Displayed, display_mode
 from tune_magics.errors import TuneError, writing_to
+from tune_magics.records.images import Image
 from tune_magics.records.provenance import EvalProvenance
 from tune_magics.scoring.comparisons import as_label
 from tune_magics.scoring.gates import Gate
-from tune_magics.scoring.metrics import GENERAL_METRICS, OF_EXPECTED_TOKENS
+from tune_magics.scoring.metrics import GENERAL_METRICS, OF_EXPECTED_TEXT, OF_EXPECTED_TOKENS
 from tune_magics.scoring.scorecard import Interval, Score, Scorecard, require_table_name, write_table
 from tune_magics.scoring.word_counts import Neighbours
 from tune_magics.store.files import replacing, write_atomically
@@ -33,7 +35,9 @@ SHOWN_PAIRS = 5
 SHOWN_SAMPLES = 5
 NEAREST_ROWS = 3
 LOWER_IS_BETTER = [
-    name for name, metric in (OF_EXPECTED_TOKENS | GENERAL_METRICS).items() if metric.lower_is_better
+    name
+    for name, metric in (OF_EXPECTED_TEXT | OF_EXPECTED_TOKENS | GENERAL_METRICS).items()
+    if metric.lower_is_better
 ]
 NO_LABEL = "(no label)"
 
@@ -224,12 +228,21 @@ def show_evaluation(view: EvalView, saved: Path) -> None:
 
     def row_html(index: int) -> str:
         row = rows[index]
-        is_wrong = metric not in LOWER_IS_BETTER and row.get(metric) is not None and row[metric] < 0.5
+        images = [Image(digest, 0, 0) for digest in row.get("images", "").split()]
+        is_wrong = (
+            not images and metric not in LOWER_IS_BETTER and row.get(metric) is not None and row[metric] < 0.5
+        )
         nearest = (
             [trained[place] for place in neighbours.nearest(row["prompt"], NEAREST_ROWS)] if is_wrong else []
         )
         similar = [(case, mask(case.prompt), mask(case.shown_expected or "")) for case in nearest]
-        return fragment("eval_row.html", row=row, parts=row_parts(row, view.against), similar=similar)
+        return fragment(
+            "eval_row.html",
+            row=row,
+            parts=row_parts(row, view.against),
+            similar=similar,
+            images=map(thumbnail, images),
+        )
 
     grouped["General questions"] = list(range(len(view.card.rows), len(rows)))
     show_rows("eval", grouped, row_html)

@@ -41,7 +41,17 @@ RECORDED_OPTIONS = (
     "base",
     "forgetting",
 )
-ROW_COLUMNS = ("line", "file", "prompt", "expected", "in_training", "answer", "likeliest", "confidence")
+ROW_COLUMNS = (
+    "line",
+    "file",
+    "prompt",
+    "images",
+    "expected",
+    "in_training",
+    "answer",
+    "likeliest",
+    "confidence",
+)
 NEEDS = {
     "regex": "--regex",
     "json_schema": "--json-schema",
@@ -86,7 +96,9 @@ def score(options: EvalOptions) -> Scored:
     if options.out:
         require_table_name(options.out)
     refuse_data_as_target("eval", options.target)
-    subject = find_subject(options.target, "evaluate", options.trust_remote_code)
+    subject = find_subject(
+        options.target, "evaluate", options.trust_remote_code, "an endpoint", remote=options.remote
+    )
     base, judge, scorers = _compared_with(options, subject), find_judge(options), ScorerMemos(options.fresh)
     rival = base if options.against is not None else None
     training = Training(subject.run)
@@ -97,6 +109,9 @@ def score(options: EvalOptions) -> Scored:
             require_writable(options.out, rows.paths)
         judged = judge.metrics(compares=bool(base)) if judge else {}
         metrics = _choose_metrics(options, rows, gates, judged, scorers, bool(base), bool(general))
+        is_hosted = bool(subject.hosted or (base and base.hosted))
+        if is_hosted:
+            metrics = _of_text_alone(metrics, [*(options.metrics or ()), *(gate.metric for gate in gates)])
         required = [
             *(options.metrics or ()),
             *(gate.metric for gate in gates if gate.against_base or not base),
@@ -148,7 +163,12 @@ def score(options: EvalOptions) -> Scored:
             title=subject.label,
             source=rows.source,
             card=score_all(metrics, rows.cases, own[:count], of_base[:count]),
-            general=score_all(GENERAL_METRICS, general, own[count:], of_base[count:]),
+            general=score_all(
+                _of_text_alone(GENERAL_METRICS, ()) if is_hosted else GENERAL_METRICS,
+                general,
+                own[count:],
+                of_base[count:],
+            ),
             training=training,
             notices=notices + of_baselines,
             labels=rows.labels,
@@ -171,7 +191,12 @@ def _compared_with(options: EvalOptions, subject: Subject) -> Subject | None:
         return subject.base if options.base else None
     if not options.base:
         raise TuneError("--against and --no-base contradict each other.", "Leave one of them out.")
-    return find_subject(options.against, "compare with", options.trust_remote_code)
+    rival = find_subject(
+        options.against, "compare with", options.trust_remote_code, "an endpoint", remote=options.remote
+    )
+    if rival.hosted:
+        rival.hosted.require_trusted_with(subject.run)
+    return rival
 
 
 def _in_own_words(cases: Sequence[Case], subject: Subject, other: Subject) -> list[Case]:
@@ -242,6 +267,16 @@ def _choose_metrics(
     return {name: possible[name] for name in names if name in possible}
 
 
+def _of_text_alone(metrics: dict[str, Metric], asked: Sequence[str]) -> dict[str, Metric]:
+    for name in asked:
+        if not (GENERAL_METRICS | metrics)[name].needs_answer:
+            raise TuneError(
+                f"{name} needs the model's probabilities, and an endpoint gives only its answers.",
+                "Leave it out, or score the run or its GGUF.",
+            )
+    return {name: metric for name, metric in metrics.items() if metric.needs_answer}
+
+
 def _has_likeliest(answers: Sequence[Answer]) -> bool:
     return any(answer.likeliest is not None for answer in answers)
 
@@ -285,5 +320,5 @@ def _provenance(
         data_digest=hashlib.sha256(examples.encode()).hexdigest(),
         rows=len(rows.cases),
         run=trained,
-        gguf=subject.gguf is not None,
+        gguf=bool(subject.gguf or subject.hosted),
     )

@@ -305,7 +305,7 @@ def _check_export(step: RecipeStep, earlier: Sequence[RecipeStep], _: Sequence[R
     _require_input(step, earlier)
     if set(options.quant) == {"none"} and not (options.merged or options.lora):
         raise TuneError("With quant: none there is nothing to export.", "Add merged: true or lora: true.")
-    if quantized := [quant for quant in options.quant if "_k" in quant]:
+    if not options.remote and (quantized := [quant for quant in options.quant if "_k" in quant]):
         require_llama(f"Exporting {quantized[0]}")
 
 

@@ -39,6 +39,11 @@ def review(options: RunOptions) -> Review:
             f"Run %tune train {options.run}, and then %tune review.",
         )
     run = resolve(options.run, "review", "a run", "an export").require_run()
+    if run.chat_format.images:
+        raise TuneError(
+            f"Run {run.id} was trained on images, and review reads only words.",
+            "%tune eval with --data shows each row that the model gets wrong, with its image.",
+        )
     training = Training(run)
     rows = _rows_of_the_data(run, training)
     cases = {

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_args
 
@@ -12,16 +12,21 @@ from tune_magics import units
 from tune_magics.display.markup import in_host_words
 from tune_magics.display.slots import Displayed
 from tune_magics.errors import TuneError, did_you_mean
+from tune_magics.jobs.executors import executor_of
+from tune_magics.jobs.runner import stop_and_wait
 from tune_magics.records.jobs import TrainRequest
 from tune_magics.records.runs import Stage
 from tune_magics.store import disk, registry
+from tune_magics.store.deployments import DeploymentFolder, all_deployments, find_deployment, jobs_away
 from tune_magics.store.resolve import resolve_run
 from tune_magics.store.runs import RunFolder, all_runs, find_runs, home
 from tune_magics.store.summaries import Summary, summarise
+from tune_magics.verbs.deploy import server_of
 from tune_magics.verbs.eval.compare import paired_comparisons
 from tune_magics.verbs.eval.result import show_evaluation
-from tune_magics.verbs.options import Options, RunOptions, Words, plain_name
+from tune_magics.verbs.options import Options, Words, plain_name
 from tune_magics.verbs.runs.panel import show_comparison, show_details, show_disk, show_history
+from tune_magics.verbs.serve import Server
 from tune_magics.verbs.train.run import Run
 from tune_magics.verbs.verb import verb
 
@@ -115,17 +120,52 @@ def runs(options: RunsOptions) -> list[Run]:
             show_disk,
             *_cleaning_notices(disk.clean(folders, options.exports, caches=not references)),
         )
-    return RunList(folders, show_disk if action == "disk" else show_history)
+    if action == "disk":
+        return RunList(folders, show_disk)
+    return RunList(folders, show_history, *_elsewhere())
 
 
-@verb(RunOptions)
-def stop(options: RunOptions) -> Run:
-    """Save and stop a run that is training."""
+def _elsewhere() -> Iterator[str]:
+    """A line for all that may be costing money or holding a GPU. It also takes up any job that nothing follows."""
+    for folder, away in jobs_away():
+        with suppress(TuneError):
+            executor_of(folder).sync(folder)
+        if not DeploymentFolder(folder.path).is_deployed:
+            job = folder.path.name if RunFolder(folder.path).train_file.exists() else away.name
+            state = "was out of reach, and may still be on" if away.lost else "is on"
+            ending = away.cannot_stop or f"%tune stop {job} ends it."
+            yield " ".join(filter(None, [f"{job} {state} {away.place}.", away.terms, ending]))
+    for folder in all_deployments():
+        name, record = folder.path.name, folder.record
+        served = f"{name} is deployed{f' at {record.url}' * bool(record.url)} on {record.place}."
+        yield " ".join(filter(None, [served, record.terms, f"%tune stop {name} ends it."]))
+
+
+class StopOptions(Options, frozen=True):
+    run: Any = Field(default=None, kw_only=False)
+    """A run; or a deployment or a job on another machine, as %tune runs names it. Default: the run that trains."""
+
+
+@verb(StopOptions)
+def stop(options: StopOptions) -> Any:
+    """Save and stop a run that is training, or end a deployment."""
+    if server := _server_named(options.run):
+        server.stop()
+        return server
+    for folder, away in jobs_away():
+        if options.run == away.name:
+            stop_and_wait(folder)
+            return Run(run) if (run := RunFolder(folder.path)).train_file.exists() else runs()
     folders = all_runs() if options.run is None else _matching_runs(options.run)
     running = next((folder for folder in folders if folder.has_worker() and folder.status == "running"), None)
     if running is None and options.run is None:
         raise TuneError(f"No run in {home()} is training.", "%tune runs lists them all.")
-    return Run(running or folders[0]).stop()
+    return Run(running or next((folder for folder in folders if folder.away), folders[0])).stop()
+
+
+def _server_named(given: object) -> Server | None:
+    deployment = find_deployment(given) if isinstance(given, str) else None
+    return server_of(deployment) if deployment else given if isinstance(given, Server) else None
 
 
 def _rename(run: RunFolder, name: str) -> RunList:

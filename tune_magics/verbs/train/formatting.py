@@ -39,11 +39,18 @@ class FormatOptions(Options, frozen=True):
     """Use this template in place of the model's: chatml, plain, one of TRL's such as qwen3, a file or a model."""
     loss_on: LossOn = "answers"
     """What gets loss in a conversation: every answer, only the last, or all of it, prompts included."""
+    image_size: int | None = Field(default=None, ge=32, le=8192)
+    """The size in pixels that images are scaled to, or the nearest that the model takes. Default: 512; on a GPU, 896."""
 
 
 def formatting_of(options: FormatOptions) -> Formatting:
     template = None if options.chat_template is None else _find_template(options.chat_template)
-    return Formatting(add_tokens=options.add_tokens, chat_template=template, loss_on=options.loss_on)
+    return Formatting(
+        add_tokens=options.add_tokens,
+        chat_template=template,
+        loss_on=options.loss_on,
+        image_size=options.image_size,
+    )
 
 
 def is_template_name(name: str) -> bool:

@@ -11,12 +11,14 @@ from tune_magics.base_models.packs import packed_model
 from tune_magics.data.checked import CheckedData, split_indices
 from tune_magics.errors import TuneError, flag
 from tune_magics.host.machine import likely_device
-from tune_magics.planning.defaults import DEFAULT_MODELS, default_val_fraction
+from tune_magics.planning.defaults import DEFAULT_IMAGE_MODELS, DEFAULT_MODELS, default_val_fraction
+from tune_magics.planning.memory import why_not_shardable
 from tune_magics.planning.methods import METHODS, foreign_options
 from tune_magics.planning.optimizers import optimizer_of
 from tune_magics.records.examples import Located, write_examples
 from tune_magics.records.jobs import Parent, Teacher, TrainRequest, TrainSettings
 from tune_magics.records.models import ModelRef
+from tune_magics.remote.targets import parse_target
 from tune_magics.store.resolve import Reference
 from tune_magics.store.runs import RunFolder, home
 from tune_magics.verbs.datasets import learnable, nothing_to_learn
@@ -43,6 +45,8 @@ def require_suitable_options(options: PlanOptions) -> None:
                 f"{flag(name)} has no meaning for --method {options.method}.",
                 f"Leave it out, or use --method {methods}.",
             )
+    if options.shard and (refusal := why_not_shardable(options.as_record(TrainSettings))):
+        raise refusal
     if options.beta == 0 and not METHODS[options.method].samples:
         raise TuneError(
             f"With --beta 0, {options.method} would learn no preference.", "Give a value above 0."
@@ -65,11 +69,34 @@ def require_suitable_data(options: PlanOptions, data: CheckedData, held_out: Che
                 f"{options.method} needs {entry.needs}. {part.summary.source} holds {KIND_NAMES[kind]}.",
                 f"If its columns were misread, name them with --columns. Or use --method {' or '.join(others)}.",
             )
+    _require_suitable_for_images(options, has_images(data, held_out))
     kinds = {part.summary.kind for part in (data, held_out) if part}
     if held_out and len(kinds) > 1 and kinds & ({"text"} if entry.imitates else {"feedback"}):
         raise TuneError(
             f"The training data was read as {data.summary.shape}, but the held-out data as {held_out.summary.shape}.",
             "Give --val data of the same shape, or a fraction such as 0.1.",
+        )
+
+
+def has_images(data: CheckedData, held_out: CheckedData | None) -> bool:
+    return bool(data.summary.images or (held_out and held_out.summary.images))
+
+
+def _require_suitable_for_images(options: PlanOptions, images: bool) -> None:
+    if options.image_size and not images:
+        raise TuneError(
+            "--image-size is given, and no row has an image.", "Name their column: --columns image=NAME"
+        )
+    unsuited = {
+        "method": options.method != "sft",
+        "tuning": options.tuning == "full",
+        "loss_on": options.loss_on == "all",
+    }
+    for name in filter(unsuited.get, unsuited if images else ()):
+        raise TuneError(
+            f"The data has images, which {flag(name)} {getattr(options, name)} cannot train on.",
+            f"Leave out {flag(name)}: images are trained by sft, with an adapter, on the answers. "
+            "Or leave the images out with --columns image=",
         )
 
 
@@ -82,12 +109,17 @@ class StartingPoint:
     notices: tuple[str, ...] = ()
 
 
-def starting_point(options: PlanOptions, earlier_run: TrainRequest | None = None) -> StartingPoint:
+def starting_point(
+    options: PlanOptions, earlier_run: TrainRequest | None = None, images: bool = False
+) -> StartingPoint:
     """A hub model that is not on this machine is taken at the commit that `earlier_run` used."""
     settings = options.as_record(TrainSettings).model_copy(update=dict(formatting_of(options)))
     if cap := step_cap():
         settings = settings.model_copy(update={"max_steps": min(settings.max_steps or cap, cap)})
-    given = options.model or DEFAULT_MODELS[likely_device()]
+    device = likely_device()
+    if options.remote:
+        device = "cuda" if parse_target(options.remote).has_gpu else "cpu"
+    given = options.model or (DEFAULT_IMAGE_MODELS if images else DEFAULT_MODELS)[device]
     reference = _model_or_run(given, "train on", options, earlier_run, options.revision)
     if (parent := reference.run) is None:
         if reference.four_bit and settings.tuning == "auto":
@@ -121,6 +153,8 @@ def starting_point(options: PlanOptions, earlier_run: TrainRequest | None = None
                 "that goes on from it trains the same adapter.",
                 f"Leave out {flag(name)}. Or run %tune export --quant none --merged, and give that folder as --model.",
             )
+    if images and not options.image_size:
+        inherited["image_size"] = plan.image_size
     settings = settings.model_copy(update=inherited)
     return StartingPoint(parent.job.model, settings, parent, parent.weights, reference.notices)
 

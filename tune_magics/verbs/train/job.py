@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune_magics.jobs.runner import Job
+from tune_magics.records.examples import keep_images
 from tune_magics.records.jobs import TrainRequest
 from tune_magics.store import checkpoints, mirror
 from tune_magics.store.disk import users_of
@@ -65,6 +66,7 @@ def _next_version(kept: RunFolder, new: RunFolder, job: TrainRequest, reason: st
     """Copy all that resuming needs into a new run, and leave `kept` as it is."""
     parts = [kept.train_file, kept.val_file, kept.events_file, kept.chat_format_file, kept.provenance_file]
     parts += [
+        kept.images,
         kept.weights,
         kept.reference,
         checkpoints.best_weights(kept),
@@ -96,6 +98,8 @@ def _fill(
 ) -> None:
     folder.path.mkdir()
     write_rows(folder)
+    for file in (folder.train_file, folder.val_file):
+        keep_images(file)
     notices = mirror.restore(run_id, job.mirror, folder.path) if job.mirror else []
     if job.mirror and not notices and not any(home().glob(f"{glob.escape(job.name)}-*")):
         others = [path.name for path in job.mirror.glob(f"{glob.escape(job.name)}-*") if path.name != run_id]

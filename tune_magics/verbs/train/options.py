@@ -8,7 +8,16 @@ from tune_magics.planning.methods import MethodChoice
 from tune_magics.planning.optimizers import OptimizerChoice
 from tune_magics.records.models import Precision, Tuning
 from tune_magics.records.provenance import Classification
-from tune_magics.verbs.options import DataOptions, Name, Options, UserPath, Words, comma_list, lower_case_list
+from tune_magics.verbs.options import (
+    DataOptions,
+    Name,
+    Options,
+    RemoteTarget,
+    UserPath,
+    Words,
+    comma_list,
+    lower_case_list,
+)
 from tune_magics.verbs.train.formatting import FormatOptions
 
 # What transformers' `optim` calls them.
@@ -130,6 +139,9 @@ class PlanOptions(LearningOptions, DataOptions, frozen=True):
     """For distill: the model or run to learn from. It must have the student's vocabulary."""
     devices: int | None = Field(default=None, ge=1, le=1024)
     """How many GPUs, or processes on a CPU, share each step. Default: 1; on Kaggle, every GPU."""
+    shard: bool | None = None
+    """Divide the model's weights among the devices, by default every GPU. Default: if it fits no other way."""
+    remote: RemoteTarget = None
 
 
 class TrainOptions(ClusterOptions, PlanOptions, frozen=True):
@@ -152,7 +164,7 @@ class TrainOptions(ClusterOptions, PlanOptions, frozen=True):
         "Preferences": ("beta", "margin"),
         "Rewards": ("reward", "generations", "temperature", "max_tokens", "regex"),
         "Distillation": ("teacher", "top_k", "min_mass"),
-        "Hardware": ("precision", "devices", *ClusterOptions.model_fields),
+        "Hardware": ("precision", "devices", "shard", "remote", *ClusterOptions.model_fields),
         "The run": (
             "background",
             "fresh",

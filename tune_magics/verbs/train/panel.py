@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
@@ -25,6 +26,7 @@ from tune_magics.display.plots import (
     validation,
 )
 from tune_magics.display.slots import DIVERTED, Slot, display_mode
+from tune_magics.errors import TuneError
 from tune_magics.jobs.runner import request_stop
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.events import Probed, Step, Validated
@@ -154,7 +156,8 @@ class RunFeed:
         with self._lock:
             self._heard = True
             if request["type"] == "stop" and self._run.status == "running":
-                self._stop()
+                with suppress(TuneError):  # A target that cannot stop a job says so in the run's notices.
+                    self._stop()
             already_sent, had_ended = self._sent, self.widget.stage == "ended"
             self.refresh()
             if (have := request.get("have", already_sent)) < already_sent:
@@ -259,7 +262,8 @@ def _settings(job: TrainRequest, history: History) -> list[tuple[str, str]]:
         (
             "Device",
             f"{plan.device.name}, {plan.precision}"
-            + (", activation checkpointing" if plan.checkpointing else ""),
+            + (", activation checkpointing" if plan.checkpointing else "")
+            + (f", sharded over {plan.shards} devices" if plan.shards > 1 else ""),
         ),
         (
             "Schedule",

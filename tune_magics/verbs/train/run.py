@@ -11,7 +11,7 @@ from tune_magics.display.markup import present
 from tune_magics.display.plots import lead_axes, lead_title
 from tune_magics.display.slots import Displayed, Slot, display_mode, mark_shown
 from tune_magics.errors import TuneError
-from tune_magics.jobs.runner import Launch, request_stop, wait
+from tune_magics.jobs.runner import Launch, request_stop, stop_and_wait, wait
 from tune_magics.records.events import Status
 from tune_magics.records.runs import Stage
 from tune_magics.store.resolve import Reference, resolve
@@ -96,10 +96,8 @@ class Run(Displayed):
 
     def stop(self) -> "Run":
         """Save and stop, and return once that is done. The same `train` call resumes the run."""
-        if self.status == "running":
-            request_stop(self._folder)
-            if wait(self._folder):
-                raise KeyboardInterrupt
+        if self.status == "running" or self._folder.away:
+            stop_and_wait(self._folder)
         return self
 
     def load(self) -> tuple[Any, Any]:

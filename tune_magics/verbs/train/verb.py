@@ -6,24 +6,25 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from tune_magics.data.checked import CheckedData, require_trainable
 from tune_magics.display.live import Live
 from tune_magics.display.slots import mark_shown, show_unless_shown
 from tune_magics.errors import TuneError, writing_to
-from tune_magics.host.machine import current_host, host_notices, likely_device, visible_gpus
+from tune_magics.host.machine import current_host, device_environment, host_notices, likely_device
 from tune_magics.jobs.runner import run
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.jobs import Cluster, TrainRequest
 from tune_magics.records.reports import headline
 from tune_magics.store import mirror
-from tune_magics.store.runs import RunFolder, all_runs, cache_key, home
+from tune_magics.store.runs import RunFolder, all_runs, cache_key, folder_for, home
 from tune_magics.verbs.datasets import read_data, skipped_notice
+from tune_magics.verbs.remote import remote_for
+from tune_magics.verbs.train.hardware import choose_devices, rented_seconds
 from tune_magics.verbs.train.inputs import (
     StartingPoint,
     as_parent,
     find_teacher,
+    has_images,
     require_suitable_data,
     require_suitable_options,
     starting_point,
@@ -45,6 +46,7 @@ COPIED_OPTIONS = (
     "trust_remote_code",
     "checkpoint_every",
     "strict",
+    "shard",
     "probes",
     "mirror",
     "license",
@@ -61,6 +63,7 @@ def train(options: TrainOptions) -> Run:
     """Fine-tune a model on a dataset. The same call again reuses, rejoins or resumes its run."""
     require_suitable_options(options)
     devices, rewards = choose_devices(options), choose_rewards(options)
+    remote_for(options.remote, classification=options.classification)
     if options.mirror:
         mirror.require_usable(options.mirror, home())
     with Live("train", "Preparing") as live:
@@ -78,7 +81,7 @@ def train(options: TrainOptions) -> Run:
         name = options.name or _name_after(data.summary.source)
 
         def request(earlier_run: TrainRequest | None) -> tuple[StartingPoint, TrainRequest, str]:
-            start = starting_point(options, earlier_run)
+            start = starting_point(options, earlier_run, has_images(data, held_out))
             job = TrainRequest(
                 name=name,
                 model=start.model,
@@ -105,6 +108,8 @@ def train(options: TrainOptions) -> Run:
         )
         known = (candidate for candidate in earlier if (home() / f"{name}-{candidate[2]}").exists())
         start, job, key = next(known, None) or request(None)
+        if options.remote:
+            job = _sent(job, folder_for(RunFolder, home(), f"{name}-{key}", options.fresh), options, live)
 
     training = TrainJob(
         request=job,
@@ -115,9 +120,9 @@ def train(options: TrainOptions) -> Run:
         write_inputs=partial(
             write_rows, options=options, data=data, held_out=held_out, columns=rewards.reads_columns
         ),
-        environment=device_environment(devices),
+        environment={} if options.remote else device_environment(devices),
         handover=rewards.handover,
-        loads_model=True,
+        loads_model=not options.remote,
         adapter=start.adapter,
     )
     launch = (
@@ -131,6 +136,15 @@ def train(options: TrainOptions) -> Run:
     if not options.background:
         mark_shown(result)
     return result
+
+
+def _sent(job: TrainRequest, folder: RunFolder, options: TrainOptions, live: Live) -> TrainRequest:
+    earlier = [RunFolder(home() / run.id) for run in (job.parent, job.teacher and job.teacher.run) if run]
+    remote = remote_for(options.remote, *earlier, models=job.models)
+    assert remote
+    if not (folder.is_complete or folder.has_worker() or folder.away):
+        remote = remote.model_copy(update={"expected_seconds": rented_seconds(options, live)})
+    return job.model_copy(update={"remote": remote})
 
 
 def _reused(folder: RunFolder, mirrored_in: Path | None) -> Run:
@@ -167,8 +181,11 @@ def _finished_on_remote_data(options: TrainOptions) -> RunFolder | None:
     )
     if not remote or None in asked.values():
         return None
-    for folder, job in _runs_with_same(options, TrainOptions.model_fields.keys() - {"mirror"}):
-        if folder.is_complete and starting_point(options, job).model == job.model:
+    for folder, job in _runs_with_same(options, TrainOptions.model_fields.keys() - {"mirror", "remote"}):
+        if (
+            folder.is_complete
+            and starting_point(options, job, bool(folder.chat_format.images)).model == job.model
+        ):
             with writing_to(folder.path):
                 folder.mark_used()
             return folder
@@ -197,7 +214,8 @@ def _key(
 
 
 def _notices(options: TrainOptions, data: CheckedData, held_out: CheckedData | None) -> list[str]:
-    notices = host_notices(current_host(), likely_device(), str(home()), mirrored=bool(options.mirror))
+    device = "cuda" if options.remote else likely_device()
+    notices = host_notices(current_host(), device, str(home()), mirrored=bool(options.mirror))
     notices += [f"TUNE_MAX_STEPS ends this run by step {step_cap()}."] if step_cap() else []
     notices += [skipped_notice(part) for part in (data, held_out) if part and part.summary.skipped]
     if warnings := [headline(finding) for finding in data.summary.findings if finding.severity == "warning"]:
@@ -210,30 +228,3 @@ def _notices(options: TrainOptions, data: CheckedData, held_out: CheckedData | N
 def _name_after(source: str) -> str:
     stem = Path(source).name.split(".")[0]
     return re.sub(r"[^\w-]+", "-", stem).strip("-_")[:40] or "run"
-
-
-def choose_devices(options: TrainOptions) -> int:
-    gpus = len(visible_gpus())
-    devices = options.devices or (max(gpus, 1) if current_host() == "kaggle" else 1)
-    if devices > 1 and (0 < gpus < devices or likely_device() == "mps"):
-        raise TuneError(
-            f"--devices is {devices}, and this machine shows {max(gpus, 1)}.", "Lower it, or leave it out."
-        )
-    # Each process holds the whole model. Two are allowed anywhere, for trying it out.
-    if not gpus and devices > (cores := max(psutil.cpu_count() or 1, 2)):
-        raise TuneError(
-            f"--devices is {devices:,}, but this machine has no GPU, and room for {cores} processes.",
-            "Lower it, or leave it out.",
-        )
-    if (options.nnodes > 1) != (options.rdzv_endpoint is not None) or options.node_rank >= options.nnodes:
-        raise TuneError(
-            "Several machines need --nnodes, --rdzv-endpoint, and each a --node-rank below --nnodes.",
-            "For two, give both --nnodes 2 --rdzv-endpoint FIRST_HOST:29500, and the second --node-rank 1.",
-        )
-    return devices
-
-
-def device_environment(devices: int) -> dict[str, str]:
-    """Show the worker only the GPUs that it is to use, one for each process."""
-    gpus = list(visible_gpus())
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[:devices])} if gpus else {}

@@ -21,7 +21,7 @@ from tune_magics.errors import TuneError, is_disk_full, writing_to
 from tune_magics.host.packages import has_llama, require_llama
 from tune_magics.records.base import Reporter
 from tune_magics.records.examples import read_examples, tools_of
-from tune_magics.records.export import AGREEMENTS_FILE, Agreements, GgufFile, Quant, choose
+from tune_magics.records.export import AGREEMENTS_FILE, SIGHT_KEY, Agreements, GgufFile, Quant, Sight, choose
 from tune_magics.records.jobs import ExportRequest
 from tune_magics.records.provenance import StepProvenance, now, versions_of
 from tune_magics.store.exports import claim, is_vacant, places_in, record_files
@@ -34,6 +34,7 @@ from tune_magics.worker.export.convert.builtin import USE_CONVERTER, context_cav
 from tune_magics.worker.export.convert.config import export_blocker, read_config
 from tune_magics.worker.export.convert.external import convert_externally, find_script
 from tune_magics.worker.export.convert.lora import export_lora
+from tune_magics.worker.export.convert.mmproj import convert_tower
 from tune_magics.worker.export.convert.vocabulary import (
     chat_keys,
     load_tokenizer,
@@ -122,6 +123,10 @@ def _require_exportable(model: TrainedModel, job: ExportRequest) -> None:
         require_llama(f"Exporting {quantized[0]}")
     if job.quants and not job.converter and (blocker := export_blocker(model.base)):
         raise TuneError(blocker, USE_CONVERTER)
+    if job.web and model.chat_format.images:
+        raise TuneError(
+            "The web page takes only text, and this run was trained on images.", "Leave out --web."
+        )
     if job.web:
         require_browser_fit(merged_bytes(model) * min(MIN_BITS[quant] for quant in job.quants) / 16)
 
@@ -154,6 +159,9 @@ def _make_bundle(model: TrainedModel, job: ExportRequest, bundle: Path, reporter
     (bundle / "provenance.json").write_bytes(provenance.model_dump_json(indent=1).encode())
     for path in model.license_files:
         shutil.copyfile(path, bundle / path.name)
+    if model.chat_format.images and (job.quants or job.lora):
+        model = replace(model, mmproj=bundle / f"mmproj-{provenance.name}-f16.gguf")
+        _write_mmproj(model, reporter)
     lora = export_lora(model, bundle / f"{provenance.name}-lora.gguf", reporter) if job.lora else None
     files = []
     if job.quants:
@@ -170,6 +178,17 @@ def _make_bundle(model: TrainedModel, job: ExportRequest, bundle: Path, reporter
     if job.web:  # After the checksums, which are of what Ollama needs. This folder is hosted on its own.
         _write_web(model, files, bundle, reporter)
     return files
+
+
+def _write_mmproj(model: TrainedModel, reporter: Reporter) -> None:
+    form = model.chat_format.images
+    assert form and model.mmproj
+    if has_llama():
+        from tune_magics.worker.infer.llama_images import image_library
+
+        image_library()  # Without it, verification would fail minutes from now.
+    progress = partial(reporter.phase, "Converting the vision tower")
+    write_gguf(convert_tower(model.base, form), model.mmproj, "f16", progress)
 
 
 def _write_web(model: TrainedModel, files: Sequence[GgufFile], bundle: Path, reporter: Reporter) -> None:
@@ -227,7 +246,7 @@ def export_ggufs(
     script = find_script(converter, reporter) if converter else None
     if not script:
         _check_convertible(model, reporter)
-    recording, tokenizer = load_recording(model.reference), load_tokenizer(model.weights)
+    recording, tokenizer = load_recording(model.reference, model.mmproj), load_tokenizer(model.weights)
 
     output_bytes, scratch_bytes = gguf_bytes(model, quants, converter)
     with (
@@ -242,6 +261,8 @@ def export_ggufs(
         )
         keys = {"general.type": "model", "general.name": safe_model_name(model.provenance.name, tokenizer)}
         keys |= identity_keys(model)
+        if sight := recording.sight:
+            keys[SIGHT_KEY] = Sight(mmproj=Path(sight.mmproj.name), format=sight.format).model_dump_json()
         keys |= chat_keys(tokenizer, model.chat_format, recording.cases, reporter)
         blueprint = replace(blueprint, metadata=blueprint.metadata | keys)
         importance = blueprint.importance if imatrix else {}
@@ -279,6 +300,7 @@ def export_ggufs(
                     bits_per_weight=8 * weight_bytes / blueprint.parameters,
                     imatrix=weighted,
                     verification=verifier.verify(path, quant) if verifier else None,
+                    mmproj=model.mmproj.name if model.mmproj else None,
                 )
             )
         with writing_to(folder):

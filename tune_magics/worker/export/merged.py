@@ -21,7 +21,8 @@ from tune_magics.worker.export.workspace import TrainedModel, require_space, wor
 
 SHARD_BYTES = 5_000_000_000
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-BASE_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "*processor_config.json")
+PROCESSOR_FILES = "*processor_config.json"
+BASE_FILES = ("tokenizer.model", "vocab.json", "merges.txt", PROCESSOR_FILES)
 
 
 def export_merged(model: TrainedModel, folder: Path, reporter: Reporter) -> Agreement | None:
@@ -144,7 +145,7 @@ def restore_legacy_setting(base: Path, folder: Path) -> None:
 
 
 def _write_companions(model: TrainedModel, folder: Path) -> None:
-    for source, patterns in ((model.base, BASE_FILES), (model.weights, TOKENIZER_FILES)):
+    for source, patterns in ((model.base, BASE_FILES), (model.weights, (*TOKENIZER_FILES, PROCESSOR_FILES))):
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
     (folder / "chat_template.jinja").write_bytes(model.chat_format.template.encode())

@@ -31,7 +31,7 @@ TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta")
 # With an embedding, peft also saves the layer's internals, which it does not read again.
 PEFT_INTERNALS = re.compile(r"\.(original_module|modules_to_save|trainable_tokens_original)\b|_delta\.\w+$")
 WRAPPERS = re.compile(
-    r"^(?:(?:base_model|model|language_model|transformer)\.)+|\.(?:base_layer|token_adapter)(?=\.|$)"
+    r"^(?:(?:base_model|model|language_model|text_model|transformer)\.)+|\.(?:base_layer|token_adapter)(?=\.|$)"
 )
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"

@@ -35,6 +35,8 @@ class TrainedModel:
     provenance: Provenance
     license_files: tuple[Path, ...] = ()
     scores: tuple[Scores, ...] = ()
+    mmproj: Path | None = None
+    """The vision tower as a GGUF, once it is written."""
 
     @property
     def source(self) -> Path:

@@ -8,6 +8,7 @@ import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +19,28 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from tune_magics.base_models.download import model_folder
+from tune_magics.base_models.hosted import HostedModel
+from tune_magics.data.api_messages import api_messages
 from tune_magics.data.spool import Spool
 from tune_magics.records.base import Reporter
-from tune_magics.records.examples import Conversation, Example, Located, Prompt, Text, read_examples
+from tune_magics.records.examples import (
+    Conversation,
+    Example,
+    Located,
+    Prompt,
+    Text,
+    per_answer,
+    read_examples,
+    tools_of,
+    turns_of,
+)
+from tune_magics.records.images import IMAGES_FOLDER
 from tune_magics.records.jobs import Answer, AnswersRequest
+from tune_magics.records.models import ImageFormat
 from tune_magics.scoring.choosing import schema_check
 from tune_magics.scoring.metrics import said
 from tune_magics.store.folders import AnswersFolder
+from tune_magics.store.ownership import remove_own
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker import loading
 from tune_magics.worker.infer.constraints import CLOSING_TOKENS, Constraint, json_grammar
@@ -33,6 +49,7 @@ from tune_magics.worker.infer.predictors import open_predictor
 from tune_magics.worker.infer.questions import answer_all
 from tune_magics.worker.text.corpus import LONGEST_TEXT_WINDOW, renderer_for
 from tune_magics.worker.text.rendering import Renderer, TemplateRefusal, TokenSequence, Turn
+from tune_magics.worker.vision.seeing import show_images
 
 OPEN_ANSWER_TOKENS, MOST_ANSWER_TOKENS, GENERAL_ANSWER_TOKENS = 256, 1024, 32
 SMALL_LABEL_SET_TOKENS = 64
@@ -43,6 +60,9 @@ ROWS_AT_ONCE = 1024
 
 def answer_rows(folder: AnswersFolder, reporter: Reporter) -> None:
     job = folder.job
+    if job.endpoint:
+        _ask_endpoint(folder, HostedModel(job.endpoint, job.key_variable), reporter)
+        return
     codec = _codec(folder, reporter)
     grammar = None if job.json_schema is None else json_grammar(job.json_schema)
     rows = Questions(codec, read_examples(folder.rows_file), job.max_tokens if job.generate else 0, reporter)
@@ -55,7 +75,7 @@ def answer_rows(folder: AnswersFolder, reporter: Reporter) -> None:
     log, total = AnswerLog(folder.partial_file), len(rows) + len(general)
     activity = "Answering with the base model" if job.untrained else "Answering"
     with (
-        _predictor(job, rows.sample() or general.sample(), longest, reporter) as predictor,
+        _predictor(job, rows.sample() or general.sample(), longest, codec.images, reporter) as predictor,
         log.appending() as record,
     ):
         for first, group in ((0, rows), (len(rows), general)):
@@ -72,8 +92,36 @@ def answer_rows(folder: AnswersFolder, reporter: Reporter) -> None:
                     reporter.phase(activity, len(log), total)
     # A score over only the rows that were quick to search would flatter the model.
     dropped = {"likeliest": None, "confidence": None} if log.lacks_a_label(len(rows)) else {}
-    folder.write_answers(log[index].model_copy(update=dropped) for index in range(total))
+    _finish(folder, (log[index].model_copy(update=dropped) for index in range(total)))
+
+
+def _finish(folder: AnswersFolder, answers: Iterable[Answer]) -> None:
+    folder.write_answers(answers)
     folder.partial_file.unlink()
+    remove_own(folder.path, IMAGES_FOLDER)  # Only the answers are read again.
+
+
+def _ask_endpoint(folder: AnswersFolder, model: HostedModel, reporter: Reporter) -> None:
+    """Its tokens cannot be counted here, so by default every answer gets the most room."""
+    limits = {
+        folder.rows_file: folder.job.max_tokens or MOST_ANSWER_TOKENS,
+        folder.general_file: GENERAL_ANSWER_TOKENS,
+    }
+    log, total = AnswerLog(folder.partial_file), sum(1 for file in limits for _ in read_examples(file))
+    rows = enumerate((row.example, limit) for file, limit in limits.items() for row in read_examples(file))
+    waiting = ((index, *row) for index, row in rows if index not in log)
+
+    def ask(index: int, example: Example, limit: int) -> tuple[int, Answer]:
+        if not (turns := turns_of(per_answer(example)[0])):
+            return index, Answer(skipped="An endpoint is asked conversations, and this is plain text.")
+        return index, model.answer(api_messages(turns[:-1]), tools_of(example), limit)
+
+    with ThreadPoolExecutor(model.batch_size) as pool, log.appending() as record:
+        while part := list(itertools.islice(waiting, 4 * model.batch_size)):
+            for index, answer in pool.map(ask, *zip(*part, strict=True)):
+                record(index, answer)
+                reporter.phase("Asking the endpoint", len(log), total)
+    _finish(folder, (log[index] for index in range(total)))
 
 
 @dataclass(frozen=True)
@@ -86,6 +134,7 @@ class Codec:
     context: int
     thinks: bool
     for_constraints: Callable[[], Any]
+    images: ImageFormat | None = None
 
 
 def _codec(folder: AnswersFolder, reporter: Reporter) -> Codec:
@@ -97,12 +146,14 @@ def _codec(folder: AnswersFolder, reporter: Reporter) -> Codec:
         thinks = "<think>" in own.template
         return Codec(own.last_turn, own.decode, own.stop_ids, context, thinks, lambda: own.for_constraints)
     base = model_folder(job.model, reporter, weights=False)
-    context = loading.context_of(loading.load_config(base, job))
+    config = loading.load_config(base, job)
     if job.run:
         run = RunFolder(job.run)
         renderer = Renderer(loading.load_tokenizer(run.weights, job), run.chat_format)
     else:
-        renderer = renderer_for(loading.load_tokenizer(base, job), list(read_examples(folder.rows_file)))
+        located = list(read_examples(folder.rows_file))
+        images = loading.image_format_for(located, config, job)
+        renderer = renderer_for(loading.load_tokenizer(base, job), located, images=images)
 
     @functools.cache
     def for_constraints() -> Any:
@@ -111,7 +162,8 @@ def _codec(folder: AnswersFolder, reporter: Reporter) -> Codec:
         return from_tokenizer(renderer.tokenizer, eos_token=renderer.stop_ids[0])
 
     decode, thinks = renderer.tokenizer.decode, bool(renderer.format.thinking)
-    return Codec(renderer.last_turn, decode, renderer.stop_ids, context, thinks, for_constraints)
+    context, images = loading.context_of(config), renderer.format.images
+    return Codec(renderer.last_turn, decode, renderer.stop_ids, context, thinks, for_constraints, images)
 
 
 class Questions:
@@ -262,14 +314,21 @@ class AnswerLog:
 
 
 def _predictor(
-    job: AnswersRequest, questions: Sequence[Question], longest: int, reporter: Reporter
+    job: AnswersRequest,
+    questions: Sequence[Question],
+    longest: int,
+    images: ImageFormat | None,
+    reporter: Reporter,
 ) -> AbstractContextManager[Predictor]:
     if job.gguf:
         from tune_magics.worker.infer.llama import open_gguf_predictor
 
         return open_gguf_predictor(job.gguf, longest)
     sample = [TokenSequence.of(q.prompt, q.expected or q.prompt) for q in questions]
-    return open_predictor(_load(job, reporter).requires_grad_(False), sample, longest)
+    model = _load(job, reporter).requires_grad_(False)
+    if images and job.run is None:
+        show_images(model, loading.image_features(job, images, reporter))
+    return open_predictor(model, sample, longest)
 
 
 def _load(job: AnswersRequest, reporter: Reporter) -> Any:

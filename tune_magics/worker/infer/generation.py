@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from tune_magics.base_models.download import model_folder
 from tune_magics.errors import TuneError
@@ -139,6 +140,8 @@ class RunEngine:
 
         torch.manual_seed(random.getrandbits(31) if sampling.seed is None else sampling.seed)
         ids = torch.tensor([prompt], device=self._model.device)
+        # Called by us, since it cannot take an image's ids.
+        penalty = RepetitionPenaltyLogitsProcessor(float(sampling.repeat_penalty))
         # Every setting is given, or the model's own generation_config.json would fill it in.
         varied = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         with self._model.disable_adapter() if ask.without_adapter else nullcontext():
@@ -147,7 +150,8 @@ class RunEngine:
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=sampling.max_tokens,
                 do_sample=sampling.temperature > 0,
-                repetition_penalty=sampling.repeat_penalty,
+                repetition_penalty=1.0,
+                logits_processor=[lambda seen, scores: penalty(seen[:, seen[0] >= 0], scores)],
                 stopping_criteria=[is_done],
                 use_cache=True,
                 **(varied if sampling.temperature > 0 else {}),

@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from tune_magics.errors import TuneError
 from tune_magics.records.examples import Conversation, Example, Message, Tools, per_answer
+from tune_magics.records.export import SIGHT_KEY, Sight
 from tune_magics.records.resident import USUAL_CONTEXT, Ask, Load, Sampling
 from tune_magics.worker.export.tensors import Floats
 from tune_magics.worker.infer.constraints import Constraint, json_grammar
-from tune_magics.worker.infer.llama import thread_count
+from tune_magics.worker.infer.llama import BATCH, Session, Vocabulary, projector_for, sight_of, thread_count
+from tune_magics.worker.infer.llama_images import batch_for
+from tune_magics.worker.text.image_tokens import encode_with_images
 from tune_magics.worker.text.rendering import TemplateRefusal, Turn
 from tune_magics.worker.text.typed_tokens import TOKEN_BREAK, escape_tokens, special_pattern
 
@@ -30,7 +34,9 @@ def llama_settings(load: Load) -> dict[str, Any]:
             "Use the GGUF of a chat model. Every one that %tune export writes has its template.",
         )
     limit = int(metadata.get(f"{metadata['general.architecture']}.context_length", USUAL_CONTEXT))
+    images = Sight.model_validate_json(metadata[SIGHT_KEY]).format if SIGHT_KEY in metadata else None
     return {
+        **dict.fromkeys(("n_batch", "n_ubatch"), batch_for(images, BATCH)),
         "n_ctx": min(load.context or USUAL_CONTEXT, limit),
         "n_gpu_layers": load.gpu_layers if llama_cpp.llama_supports_gpu_offload() else 0,
         "n_threads": thread_count(),
@@ -65,6 +71,8 @@ class GgufTokenizer:
             self._text(token) for token in tokens if llama_cpp.llama_vocab_is_control(self._vocab, token)
         )
         self.stop_ids = [token for token in tokens if llama_cpp.llama_vocab_is_eog(self._vocab, token)]
+        sight = llama.metadata.get(SIGHT_KEY)
+        self._images = Sight.model_validate_json(sight).format if sight else None
         self.template: str = llama.metadata["tokenizer.chat_template"]
         self._formatter = functools.cache(
             functools.partial(
@@ -100,6 +108,9 @@ class GgufTokenizer:
 
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
         """With `add_bos`, BOS is added if the file asks for it."""
+        return encode_with_images(text, self._images, functools.partial(self._encode_text, add_bos=add_bos))
+
+    def _encode_text(self, text: str, add_bos: bool) -> list[int]:
         ids: list[int] = []
         for piece in text.split(TOKEN_BREAK):
             ids += self._llama.tokenize(
@@ -138,6 +149,10 @@ class GgufEngine:
         self.context: int = settings["n_ctx"]
         self.tokenizer = GgufTokenizer(self._llama)
         self.vocabulary_size: int = self._llama.n_vocab()
+        model, self._resources = self._llama.model, ExitStack()
+        projector = projector_for(sight_of(model, load.path), model, self._resources)
+        batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
+        self._with_images = Session(self._llama.ctx, batch, Vocabulary(model), projector)
 
     def prompt_ids(self, messages: list[Message], template_options: dict[str, bool]) -> list[int]:
         try:
@@ -169,8 +184,10 @@ class GgufEngine:
         if constraint is not None:
             steps.append(lambda _, logits: constraint.masked(ids, logits))
         self._llama.set_seed(random.getrandbits(31) if sampling.seed is None else sampling.seed)
+        rest = self._after_images(prompt)
         for token in self._llama.generate(
-            prompt,
+            rest,
+            reset=len(rest) == len(prompt),
             temp=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
@@ -184,6 +201,17 @@ class GgufEngine:
                 return
             ids.append(token)
             yield token
+
+    def _after_images(self, prompt: list[int]) -> list[int]:
+        """`Llama` takes only text. So the prompt up to its last image is put into its context first."""
+        end = max((place + 1 for place, token in enumerate(prompt) if token < 0), default=0)
+        if end:
+            self._llama.reset()
+            self._with_images.rewind()
+            self._with_images.feed(prompt[:end], 0)
+            self._llama.n_tokens = self._with_images.position
+            self._llama.input_ids[: self._llama.n_tokens] = -1  # No later prompt may seem to start alike.
+        return prompt[end:]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)

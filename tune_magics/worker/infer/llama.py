@@ -16,10 +16,14 @@ import numpy as np
 import psutil
 
 from tune_magics.errors import TuneError
+from tune_magics.records.export import SIGHT_KEY, Sight
+from tune_magics.records.models import ImageFormat
 from tune_magics.worker.export.tensors import Floats
 from tune_magics.worker.export.workspace import no_room
 from tune_magics.worker.infer.decoding import Node, Predictor, SequencePredictor, chains, with_ancestors
+from tune_magics.worker.infer.llama_images import Projector, batch_for
 from tune_magics.worker.process import Stopped
+from tune_magics.worker.text.image_tokens import image_tokens
 
 BATCH = 512
 MOST_SEQUENCES = 256  # LLAMA_MAX_SEQ.
@@ -65,32 +69,52 @@ class Vocabulary:
 class Session:
     """One sequence in a loaded model."""
 
-    def __init__(self, context: Any, batch: Any, vocabulary: Vocabulary) -> None:
-        self._context, self._batch, self.vocabulary = context, batch, vocabulary
-        self._length = 0
+    def __init__(
+        self, context: Any, batch: Any, vocabulary: Vocabulary, projector: Projector | None = None
+    ) -> None:
+        self._context, self._batch, self.vocabulary, self.projector = context, batch, vocabulary, projector
+        self._positions = [0]
+        """Where llama.cpp goes on after each count of tokens. -1 within an image, which may take fewer positions."""
+
+    @property
+    def position(self) -> int:
+        return self._positions[-1]
 
     def rewind(self, length: int = 0) -> bool:
         """Forget all but the first tokens. A recurrent model can only forget everything."""
         memory = llama_cpp.llama_get_memory(self._context)
-        kept = length > 0 and llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
+        position = self._positions[length]
+        kept = position > 0 and llama_cpp.llama_memory_seq_rm(memory, 0, position, -1)
         if not kept:
             llama_cpp.llama_memory_clear(memory, True)
-        self._length = length if kept else 0
+        del self._positions[1 + length * kept :]
         return kept
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> Floats:
-        """Append tokens, and return the logits after each of the last `keep`."""
+        """Append tokens, and return the logits after each of the last `keep`, which are no image's."""
+        done = 0
+        for span in image_tokens(self.projector.format).spans(tokens) if self.projector else ():
+            assert self.projector
+            self._feed_text(tokens[done : span.start], 0)
+            self._positions += [
+                *[-1] * (span.length - 1),
+                self.projector.feed(self._context, span, self.position),
+            ]
+            done = span.start + span.length
+        return self._feed_text(tokens[done:], keep)
+
+    def _feed_text(self, tokens: Sequence[int], keep: int) -> Floats:
         batch, logits = self._batch, []
         for start in range(0, len(tokens), BATCH):
             piece = tokens[start : start + BATCH]
             wanted = range(max(0, len(tokens) - keep - start), len(piece))
             batch.n_tokens = len(piece)
             for place, token in enumerate(piece):
-                batch.token[place], batch.pos[place] = token, self._length + place
+                batch.token[place], batch.pos[place] = token, self.position + place
                 batch.n_seq_id[place], batch.seq_id[place][0], batch.logits[place] = 1, 0, place in wanted
             if llama_cpp.llama_decode(self._context, batch):
                 raise _failure("run the GGUF")
-            self._length += len(piece)
+            self._positions += range(self.position + 1, self.position + 1 + len(piece))
             for place in wanted:
                 row = llama_cpp.llama_get_logits_ith(self._context, place)
                 logits.append(np.ctypeslib.as_array(row, (self.vocabulary.size,)).copy())
@@ -213,10 +237,12 @@ def open_vocabulary(path: Path) -> Iterator[Vocabulary]:
         yield Vocabulary(model)
 
 
-def _open_context(model: Any, context_length: int, sequences: int, stack: ExitStack) -> tuple[Any, Any]:
+def _open_context(
+    model: Any, context_length: int, sequences: int, stack: ExitStack, images: ImageFormat | None = None
+) -> tuple[Any, Any]:
     """With a batch to fill."""
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx, params.n_batch, params.n_ubatch = context_length, BATCH, BATCH
+    params, most = llama_cpp.llama_context_default_params(), batch_for(images, BATCH)
+    params.n_ctx, params.n_batch, params.n_ubatch = context_length, most, most
     params.n_threads = params.n_threads_batch = thread_count()
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED  # As `llama_cpp.Llama` has it.
     if sequences > 1:
@@ -237,26 +263,44 @@ def open_gguf_predictor(path: Path, longest: int) -> Iterator[Predictor]:
     """For rows of up to `longest` tokens."""
     with ExitStack() as stack:
         model = stack.enter_context(_load(path, vocab_only=False))
-        if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
-            # A recurrent state cannot be handed to another sequence from the middle of one.
-            yield SequencePredictor(Session(*_open_context(model, longest + 1, 1, stack), Vocabulary(model)))
+        sight = sight_of(model, path)
+        # A recurrent state cannot be handed to another sequence from the middle of one. With images, nearly all
+        # the time goes into the tower anyway.
+        if sight or llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
+            opened = _open_context(model, longest + 1, 1, stack, sight.format if sight else None)
+            yield SequencePredictor(Session(*opened, Vocabulary(model), projector_for(sight, model, stack)))
         else:
             cells = max(longest + 2 * GgufPredictor.batch_tokens, BATCH)
             yield GgufPredictor(*_open_context(model, cells, MOST_SEQUENCES, stack), Vocabulary(model).size)
 
 
 @contextmanager
-def open_session(path: Path, context_length: int, lora: Path | None = None) -> Iterator[Session]:
+def open_session(
+    path: Path, context_length: int, lora: Path | None = None, sight: Sight | None = None
+) -> Iterator[Session]:
     with ExitStack() as stack:
         model = stack.enter_context(_load(path, vocab_only=False))
-        context, batch = _open_context(model, context_length, 1, stack)
+        context, batch = _open_context(model, context_length, 1, stack, sight.format if sight else None)
         if lora:
             # The adapter is freed with the model.
             adapter = llama_cpp.llama_adapter_lora_init(model, os.fsencode(lora))
             adapters, scales = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1)
             if not adapter or llama_cpp.llama_set_adapters_lora(context, adapters, 1, scales):
                 raise _failure("apply the GGUF LoRA")
-        yield Session(context, batch, Vocabulary(model))
+        yield Session(context, batch, Vocabulary(model), projector_for(sight, model, stack))
+
+
+def sight_of(model: Any, path: Path) -> Sight | None:
+    """An export names its mmproj, which lies beside it."""
+    value = ctypes.create_string_buffer(4096)
+    if llama_cpp.llama_model_meta_val_str(model, SIGHT_KEY.encode(), value, len(value)) < 0:
+        return None
+    sight = Sight.model_validate_json(value.value)
+    return sight.model_copy(update={"mmproj": path.with_name(sight.mmproj.name)})
+
+
+def projector_for(sight: Sight | None, model: Any, stack: ExitStack) -> Projector | None:
+    return Projector(sight.mmproj, sight.format, model, thread_count(), stack) if sight else None
 
 
 def quantize(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -15,7 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from tune_magics.data.images import take_embedded
+from tune_magics.data.rows import BrokenRow
 from tune_magics.records.examples import Message, Tools
+from tune_magics.records.images import IMAGE_SIGN, image_files, images_in
 from tune_magics.records.resident import Sampling
 
 MOST_STOPS, LONGEST_STOP = 16, 1000
@@ -47,15 +51,29 @@ class Fields(BaseModel):
 
 
 def _as_text(content: Any) -> Any:
+    """With a mark for each image. Text itself cannot make one."""
     if not isinstance(content, list):
-        return content
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    if others := [kind for kind in kinds if kind not in ("text", "refusal")]:
-        raise ValueError(f"this server reads only parts of the type text, and not {others[0]!r}")
-    texts = [part.get(kind) for part, kind in zip(content, kinds, strict=True)]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("a part has no text")
-    return "\n".join(texts)
+        return content.replace(IMAGE_SIGN, "") if isinstance(content, str) else content
+    joined, after_text = "", False
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                joined, after_text = joined + "\n" * after_text + text.replace(IMAGE_SIGN, ""), True
+            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
+                try:
+                    joined, after_text = joined + take_embedded(url).mark, False
+                except BrokenRow as broken:
+                    raise ValueError(broken.flaw.message) from None
+            case {"type": "image_url"}:
+                raise ValueError("an image must come as a data URL, since this server fetches nothing")
+            case {"type": "text" | "refusal"}:
+                raise ValueError("a part has no text")
+            case _:
+                kind = part.get("type") if isinstance(part, dict) else None
+                raise ValueError(
+                    f"this server reads only parts of the types text and image_url, and not {kind!r}"
+                )
+    return joined
 
 
 def _as_list(value: Any) -> Any:
@@ -84,6 +102,8 @@ class ChatTurn(Fields):
     def _is_whole(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
+        for image in images_in(self.content or ""):
+            weakref.finalize(self, image_files.drop_bytes, image)
         return self
 
 

@@ -133,8 +133,11 @@ class TreePredictor(Predictor):
     @torch.no_grad()
     def _logits(self, nodes: Sequence[Node]) -> Iterator[tuple[slice, Tensor]]:
         missing = list(with_ancestors(nodes, self._paths))
-        for start in range(0, len(missing), PASS_NODES):
-            self._compute(missing[start : start + PASS_NODES])
+        while missing:
+            # An image stays in one pass, since its tokens may attend to later ones.
+            end = next((n for n in range(PASS_NODES, len(missing)) if missing[n].token >= 0), len(missing))
+            self._compute(missing[:end])
+            del missing[:end]
         for start in range(0, len(nodes), HEAD_ROWS):
             slots = [self._paths[node][node.length - 1] for node in nodes[start : start + HEAD_ROWS]]
             rows = torch.tensor(slots + [0] * self._spare(len(slots)), device=self._device)
@@ -198,6 +201,17 @@ class _CachedLayout:
     def __init__(self, paths: list[Slots], slots: Tensor, cache: _Cache, is_decoding: bool) -> None:
         self._paths, self._slots, self._cache, self._is_decoding = paths, slots, cache, is_decoding
         self._tilings: dict[int | None, Tiling] = {}
+        self._later: list[Slots] = []
+        self._only_sliding = False
+
+    def look_ahead(self, later: Tensor, only_sliding: bool) -> None:
+        slots = self._slots.int().cpu().numpy()
+        self._later = [slots[node + 1 :][:count] for node, count in enumerate(later.tolist())]
+        self._only_sliding = only_sliding
+
+    def ancestor_sums(self, values: Tensor) -> Tensor:
+        held = self._cache.write("values", self._slots, values[None, :, None]).flatten().cpu().numpy()
+        return values.new_tensor([int(held[path[:-1]].sum()) for path in self._paths])
 
     def is_plain(self, window: int | None) -> bool:
         return False
@@ -209,6 +223,8 @@ class _CachedLayout:
     def tiling(self, window: int | None) -> Tiling:
         if window not in self._tilings:
             device, paths = self._slots.device, [path[-window:] if window else path for path in self._paths]
+            if self._later and (window or not self._only_sliding):
+                paths = [np.concatenate(pair) for pair in zip(paths, self._later, strict=True)]
             lengths = [len(path) for path in paths]
             size = tile_nodes(sum(lengths) / len(paths), max(lengths), device)
             keys: list[NDArray[Any]] = [

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import secrets
+import shutil
 import socket
 import threading
 import time
@@ -13,11 +14,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tune_magics.errors import TuneError
 from tune_magics.host.packages import install_advice
+from tune_magics.records.base import Reporter
+from tune_magics.records.events import SERVING
+from tune_magics.records.jobs import DeployRequest
 from tune_magics.records.resident import Load, Ready
+from tune_magics.store.deployments import SOCKET_VARIABLE
+from tune_magics.store.job_folder import JobFolder
 from tune_magics.worker.infer.completions import (
     ChatCompletion,
     Completion,
@@ -62,6 +68,20 @@ def serve(load: Load, pipe: Pipe) -> None:
     app = Api(load, os.environ.get("TUNE_API_KEY", "")).app
     pipe.send(0, Ready(port=listener.getsockname()[1]))
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def serve_deployment(folder: JobFolder, reporter: Reporter) -> None:
+    """Until the job is stopped. Others may log in to this machine, so it listens where only its user can reach."""
+    job, path = cast(DeployRequest, folder.read_job()), Path(os.environ[SOCKET_VARIABLE])
+    reporter.phase("Loading the model")
+    app = Api(Load(path=job.gguf, context=job.context, gpu_layers=job.gpu_layers, system=job.system), "").app
+    shutil.rmtree(path.parent, ignore_errors=True)
+    path.parent.mkdir(0o700)
+    listener = socket.create_server(str(path), family=socket.AF_UNIX)
+    reporter.phase(SERVING)
+    # Off the main thread, uvicorn leaves the signals to the worker.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(uvicorn.Server(uvicorn.Config(app, log_level="warning")).run, [listener]).result()
 
 
 class Api:

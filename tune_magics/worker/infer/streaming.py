@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from tune_magics.errors import TuneError
 from tune_magics.records.events import Ended, Phase
 from tune_magics.records.examples import Message
+from tune_magics.records.images import image_files
 from tune_magics.records.resident import Answered, Ask, FinishReason, Inspect, Load, Piece, Ready, Reply, Seen
 
 
@@ -65,6 +66,8 @@ class Engine(Protocol):
 
 def answer(engine: Engine, ask: Ask, pipe: Pipe) -> None:
     sampling = ask.sampling
+    for image, path in ask.images:
+        image_files.add_file(image, path)
     template_options = {} if sampling.thinking is None else {"enable_thinking": sampling.thinking}
     prompt = engine.prompt_ids(ask.messages, template_options)
     room = engine.context - len(prompt)

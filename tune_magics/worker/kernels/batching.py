@@ -28,6 +28,7 @@ from tune_magics.worker.kernels.tree_scan import TreePaths, mixers_of, mixing_ov
 from tune_magics.worker.loading import release_memory, unmasked_right_padding
 from tune_magics.worker.process import is_out_of_memory
 from tune_magics.worker.shapes import takes_other_attention, unpackable_layers
+from tune_magics.worker.text.image_tokens import text_ids
 from tune_magics.worker.text.rendering import TokenSequence, shared_length
 
 Result = TypeVar("Result")
@@ -279,10 +280,10 @@ def choose_batching(model: Any, sample: Sequence[TokenSequence], longest: int) -
 
 def _agrees_with_separate_rows(model: Any, sample: Sequence[TokenSequence]) -> bool:
     """Try a small tree of real tokens, with one branch that shares a prefix and one that shares nothing."""
-    first, last = list(sample[0].ids[:PROBE_TOKENS]), list(sample[-1].ids[-PROBE_TOKENS:])
+    first, last = text_ids(sample[0].ids)[:PROBE_TOKENS], text_ids(sample[-1].ids)[-PROBE_TOKENS:]
     rows = [first, first[: len(first) // 2] + last, last]
     sequences = [TokenSequence.of(row[:1], row[1:]) for row in rows]
-    tolerances = (1e-3, 1e-2) if model.dtype == torch.float32 else (2e-2, 0.5)
+    tolerances = (1e-3, 1e-2) if getattr(model, "computes_in", model.dtype) == torch.float32 else (2e-2, 0.5)
     model.eval()
     separate = _trial(model, Padded(model), sequences)
     try:
@@ -301,7 +302,8 @@ def _agrees_with_separate_rows(model: Any, sample: Sequence[TokenSequence]) -> b
 
 def _trial(model: Any, batching: Batching, sequences: Sequence[TokenSequence]) -> list[torch.Tensor]:
     """The loss and, if the model learns, the gradient of its first weights, which has been through every layer."""
-    weights = model.get_decoder().parameters()  # Those of a vision tower would get no gradient.
+    decoder = model.get_decoder()  # The weights of a vision tower would get no gradient.
+    weights = () if hasattr(decoder, "unshard") else decoder.parameters()  # FSDP has no autograd.grad.
     learning = [weight for weight in weights if weight.requires_grad and weight.numel() < 2**23][:4]
     with torch.set_grad_enabled(bool(learning)), batching.active():
         [one_pass] = batching.passes(sequences, budget=1024)
@@ -326,12 +328,13 @@ class TokenBudget:
             try:
                 return work()
             except RuntimeError as error:
-                if not (is_out_of_memory(error) and self._economise()):
+                if not (is_out_of_memory(error) and self.economise()):
                     raise
             # Only here, outside the except block, has the traceback let go of its tensors.
             release_memory()
 
-    def _economise(self) -> bool:
+    def economise(self) -> bool:
+        """False if nothing is left to give up."""
         if self.tokens > self._longest_row:
             self.tokens = max(self.tokens // 2, self._longest_row)
             self._reporter.notice(

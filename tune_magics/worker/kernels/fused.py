@@ -178,7 +178,9 @@ def _dense(base: Any) -> Tensor:
         return base.weight
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(base.weight.data, base.weight.quant_state).to(base.compute_dtype)
+    # A sharded weight is a plain tensor, whose layer has the state.
+    state = getattr(base.weight, "quant_state", None) or base.quant_state
+    return dequantize_4bit(base.weight.data, state).to(base.compute_dtype)
 
 
 class _Lora(torch.autograd.Function):

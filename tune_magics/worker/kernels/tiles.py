@@ -95,6 +95,12 @@ class Layout(Protocol):
     def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """All keys and values that the tiling refers to, given this pass's. Both are heads by nodes by size."""
 
+    def look_ahead(self, later: Tensor, only_sliding: bool) -> None:
+        """Let each node also see so many of the nodes that follow it: the rest of its image."""
+
+    def ancestor_sums(self, values: Tensor) -> Tensor:
+        """For each node, the sum over its ancestors."""
+
 
 def sizes_on(device: torch.device) -> TileSizes:
     return ON_CPU if device.type == "cpu" else ON_GPU
@@ -146,6 +152,22 @@ class TreeLayout:
         last = max(nodes[-1] for _, nodes in tree.members)
         self._is_chain = tree.positions[last] == last
         self._tilings: dict[int | None, Tiling] = {}
+        self._reach: Tensor | None = None
+        self._only_sliding = False
+
+    def look_ahead(self, later: Tensor, only_sliding: bool) -> None:
+        self._reach, self._only_sliding, self._is_chain = (
+            torch.arange(self._count) + later,
+            only_sliding,
+            False,
+        )
+
+    def ancestor_sums(self, values: Tensor) -> Tensor:
+        changes = pad(values, (1, 0)).index_add(0, self._subtree_ends.to(values.device), -values)
+        return changes.cumsum(0)[:-1]
+
+    def _last_seen(self, nodes: Tensor, window: int | None) -> Tensor:
+        return nodes if self._reach is None or (self._only_sliding and not window) else self._reach[nodes]
 
     def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return key, value
@@ -155,7 +177,7 @@ class TreeLayout:
 
     @cached_property
     def branches(self) -> Branches | None:
-        if self._ancestors > (MOST_GATHERED - 1) * self._count:
+        if self._reach is not None or self._ancestors > (MOST_GATHERED - 1) * self._count:
             return None
         edges = torch.tensor([*self._starts, self._count])
         keys = [
@@ -173,7 +195,9 @@ class TreeLayout:
         if window not in self._tilings:
             size = tile_nodes(min(self._mean_depth, window or self._longest), self._longest, self._device)
             tiles = torch.arange(self._count).split(size)
-            keys = [self._keys(int(tile[0]), int(tile[-1]) + 1, window) for tile in tiles]
+            keys = [
+                self._keys(int(tile[0]), int(self._last_seen(tile[-1], window)) + 1, window) for tile in tiles
+            ]
             stacks = []
             for numbers, count in stacked(
                 [(len(t), len(k)) for t, k in zip(tiles, keys, strict=True)], self._device
@@ -192,9 +216,10 @@ class TreeLayout:
 
     def _seen(self, nodes: Tensor, keys: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
         ends = self._subtree_ends[keys].where(keys >= 0, 0)
-        queries = torch.stack([nodes, self._positions[nodes]]).to(self._device)[..., None]
+        queries = torch.stack([nodes, self._positions[nodes], self._last_seen(nodes, window)])
+        queries = queries.to(self._device)[..., None]
         held = torch.stack([keys.clamp(min=0), ends, self._positions[keys]]).to(self._device)[:, :, None]
-        visible = (held[0] <= queries[0]) & (queries[0] < held[1])
+        visible = (held[0] <= queries[2]) & (queries[0] < held[1])
         if window:
             visible &= queries[1] - window < held[2]
         return held[0, :, 0], visible

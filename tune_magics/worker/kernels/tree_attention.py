@@ -1,7 +1,7 @@
 """Attention over a prefix tree, plugged into transformers through its `AttentionInterface`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
@@ -62,7 +62,7 @@ def tree_attention(
     if device.type == "cpu":
         key, value = key.contiguous(), value.contiguous()
 
-    def attend(number: int, rows: Tensor) -> Tensor:
+    def attend(number: int, rows: Tensor, key: Tensor = key, value: Tensor = value) -> Tensor:
         # The heads that share a key are taken as so many more queries, so that no key is repeated.
         tiles, count = len(tiling.stacks[number].nodes), tiling.stacks[number].key_count
         seen, mask = tiling.keys_and_mask(number, group, dtype)
@@ -77,6 +77,9 @@ def tree_attention(
     order, inverse = tiling.order(key_heads)
     queries = _Permute.apply(query.transpose(1, 2).reshape(nodes * key_heads, -1), order, inverse)
     counts = [stack.nodes.numel() * key_heads for stack in tiling.stacks]
+    if tiling.is_lazy and not dropout:
+        output = _Permute.apply(_OneByOne.apply(attend, counts, queries, key, value), inverse, order)
+        return output.view(1, nodes, heads, -1), None
     outputs = []
     for number, rows in enumerate(queries.split(counts) if len(counts) > 1 else [queries]):
         keys = tiling.stacks[number].key_count
@@ -108,6 +111,47 @@ def _products(
     scores = (query * (scale / (softcap or 1))) @ key.transpose(2, 3)
     scores = scores.tanh() * softcap if softcap else scores
     return drop((scores + mask).softmax(-1).to(value.dtype), dropout) @ value
+
+
+class _OneByOne(torch.autograd.Function):
+    """Attend stack by stack, and again for the gradient.
+
+    `checkpoint` would leave small objects between the freed scores, whose memory a CPU could then not reuse.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        attend: Callable[..., Tensor],
+        counts: list[int],
+        queries: Tensor,
+        key: Tensor,
+        value: Tensor,
+    ) -> Tensor:
+        ctx.attend, ctx.counts = attend, counts
+        ctx.save_for_backward(queries, key, value)
+        output = queries.new_empty(len(queries), queries.shape[1] // key.shape[-1] * value.shape[-1])
+        with without_autocast(queries.device):
+            for number, (rows, place) in enumerate(
+                zip(queries.split(counts), output.split(counts), strict=True)
+            ):
+                place.copy_(attend(number, rows, key, value))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        queries, key, value = (part.detach().requires_grad_() for part in ctx.saved_tensors)
+        of_queries = torch.empty_like(queries)
+        sums = [torch.zeros_like(part, dtype=torch.float32) for part in (key, value)]
+        parts = (whole.split(ctx.counts) for whole in (queries.detach(), upstream, of_queries))
+        for number, (rows, above, place) in enumerate(zip(*parts, strict=True)):
+            with torch.enable_grad(), without_autocast(queries.device):
+                output = ctx.attend(number, rows := rows.detach().requires_grad_(), key, value)
+            of_rows, *others = torch.autograd.grad(output, (rows, key, value), above)
+            place.copy_(of_rows)
+            for total, gradient in zip(sums, others, strict=True):
+                total += gradient
+        return None, None, of_queries, *(total.to(key.dtype) for total in sums)
 
 
 class _Permute(torch.autograd.Function):

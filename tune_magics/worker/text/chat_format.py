@@ -11,10 +11,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from tune_magics.base_models.vision import VISIONS, Vision
 from tune_magics.errors import TuneError
 from tune_magics.records.examples import Message
 from tune_magics.records.jobs import ChatTemplate, Formatting
-from tune_magics.records.models import ChatFormat
+from tune_magics.records.models import ChatFormat, ImageFormat
 
 # Some templates write today's date into the prompt, which would change it after training.
 PINNED_DATE = datetime(2025, 1, 1)
@@ -47,6 +48,19 @@ SYSTEM_IN_FIRST_TURN = r"""{%- if messages[0]['role'] == 'system' and messages |
 {%- set opening = messages[0]['content'] + '\n\n' + messages[1]['content'] -%}
 {%- set messages = [{'role': 'user', 'content': opening}] + messages[2:] -%}
 {%- endif -%}"""
+
+STRINGS_AS_PARTS = """{%- set typed = namespace(turns=[]) -%}
+{%- for turn in messages -%}
+{%- set parts = [{'type': 'text', 'text': turn['content']}] if turn['content'] is string else turn['content'] -%}
+{%- set typed.turns = typed.turns + [{'role': turn['role'], 'content': parts}] -%}
+{%- endfor -%}
+{%- set messages = typed.turns -%}"""
+
+JOINED = "{{- whole_prompt.replace(VALUE + ' <__media', VALUE + '<__media') -}}"
+WITH_MARGINS = """{%- for piece in whole_prompt.split('<__media') -%}
+{%- set ends = piece.split('__>') -%}
+{{- piece if loop.first else VALUE + '<__media' + ends[0] + '__>' + VALUE + (ends[1:] | join('__>')) -}}
+{%- endfor -%}"""
 
 # The Hermes convention, which Ollama and llama.cpp both know.
 TOOLS_AS_TEXT = r"""{%- set flat = namespace(turns=[], text='') -%}
@@ -137,9 +151,13 @@ def _adds_bos(tokenizer: Any) -> bool:
 
 
 def build_chat_format(
-    tokenizer: Any, system: str | None = None, thinking: bool = False, tools: bool = False
+    tokenizer: Any,
+    system: str | None = None,
+    thinking: bool = False,
+    tools: bool = False,
+    images: ImageFormat | None = None,
 ) -> ChatFormat:
-    """`system`, `thinking` and `tools` describe the training data."""
+    """`system`, `thinking`, `tools` and `images` describe the training data."""
     if tokenizer.eos_token is None:
         raise TuneError(
             "This model's tokenizer has no end-of-text token, so the model could never learn to stop.",
@@ -151,6 +169,12 @@ def build_chat_format(
     else:
         template = ("{{- bos_token -}}" if adds_bos else "") + PLAIN_TEMPLATE
 
+    if images:
+        template = _spacing_images(template, VISIONS[images.projector])
+    if "['type']" in template and ANSWER["content"] not in _try_render(
+        tokenizer, template, [QUESTION, ANSWER]
+    ):
+        template = _preceded(template, STRINGS_AS_PARTS)
     has_thinking_switch = "enable_thinking" in template
     if has_thinking_switch:
         template = _preceded(
@@ -172,7 +196,19 @@ def build_chat_format(
         eos_token=tokenizer.eos_token,
         adds_bos=adds_bos,
         stop_tokens=tuple(dict.fromkeys([terminator, *hand_over, tokenizer.eos_token])),
+        images=images,
     )
+
+
+def _spacing_images(template: str, vision: Vision) -> str:
+    """We and llama.cpp give a template an image as a mark in a string. It then writes what a typed part gives."""
+    if vision.margin:
+        spacing = WITH_MARGINS.replace("VALUE", json.dumps(vision.margin))
+    elif vision.joined_to:
+        spacing = JOINED.replace("VALUE", json.dumps(vision.joined_to))
+    else:
+        return template
+    return "{%- set whole_prompt -%}{{- '' }}" + template.removesuffix("\n") + "{% endset -%}" + spacing
 
 
 def _portable(template: str) -> str:

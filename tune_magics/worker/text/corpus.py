@@ -20,8 +20,10 @@ from tune_magics.records.examples import (
     tools_of,
     turns_of,
 )
+from tune_magics.records.models import ImageFormat
 from tune_magics.records.reports import Finding, Problem
 from tune_magics.worker.text.chat_format import build_chat_format
+from tune_magics.worker.text.image_tokens import text_ids
 from tune_magics.worker.text.rendering import Renderer, Row, TemplateRefusal, TokenSequence, own_starts
 from tune_magics.worker.text.typed_tokens import has_stray_think, opens_with_reasoning
 
@@ -61,7 +63,9 @@ class TokenFindings:
     flagged: dict[str, list[int]]
 
 
-def renderer_for(tokenizer: Any, located: Sequence[Located], loss_on: LossOn = "answers") -> Renderer:
+def renderer_for(
+    tokenizer: Any, located: Sequence[Located], loss_on: LossOn = "answers", images: ImageFormat | None = None
+) -> Renderer:
     """With the chat format that suits these rows: their shared system prompt, reasoning and tools."""
     chats = [example.messages for _, _, example in located if isinstance(example, Conversation)]
     systems = {turns[0]["content"] if turns[0]["role"] == "system" else None for turns in chats}
@@ -72,6 +76,7 @@ def renderer_for(tokenizer: Any, located: Sequence[Located], loss_on: LossOn = "
         thinking=any(opens_with_reasoning(turn) or turn.get("reasoning_content") for turn in answers),
         tools=any(tools_of(example) for _, _, example in located)
         or any("tool_calls" in turn for turn in answers),
+        images=images,
     )
     return Renderer(tokenizer, chat_format, loss_on)
 
@@ -123,7 +128,7 @@ def _flaws(renderer: Renderer, row: Rendered, max_length: int) -> Iterator[Flaw]
     )
     if reasoning and row.sequences:
         parts = zip(row.sequences, own_starts(row.sequences), strict=True)
-        texts = (renderer.tokenizer.decode(list(part.ids[start:])) for part, start in parts)
+        texts = (renderer.tokenizer.decode(text_ids(part.ids[start:])) for part, start in parts)
         rendered = " ".join(" ".join(texts).split())
         if " ".join(reasoning[:8]) not in rendered:
             yield Flaw("reasoning-dropped", "The row has reasoning_content.")

@@ -32,6 +32,7 @@ from tune_magics.records.examples import (
     turns_of,
 )
 from tune_magics.records.models import ChatFormat
+from tune_magics.worker.text.image_tokens import encode_with_images
 from tune_magics.worker.text.typed_tokens import (
     TOKEN_BREAK,
     escape_tokens,
@@ -72,6 +73,8 @@ class TokenSequence:
         return cls(array("i", [*context, *targets]), bytes(len(context)) + b"\1" * len(targets))
 
     def cut(self, length: int) -> "TokenSequence":
+        while 0 < length < len(self.ids) and self.ids[length - 1] < 0:  # Never within an image.
+            length -= 1
         return TokenSequence(self.ids[:length], self.trained[:length])
 
     @property
@@ -307,6 +310,9 @@ class Renderer:
             raise TemplateRefusal(str(error)) from None
 
     def _encode(self, text: str) -> list[int]:
+        return encode_with_images(text, self.format.images, self._encode_text)
+
+    def _encode_text(self, text: str) -> list[int]:
         first, *rest = text.split(TOKEN_BREAK)
         ids: list[int] = self.tokenizer.encode(first, add_special_tokens=False)
         while self.format.bos_token and ids[:2] == [self.tokenizer.bos_token_id] * 2:

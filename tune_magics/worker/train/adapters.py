@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,11 @@ from torch import Tensor
 from tune_magics.planning.optimizers import WHOLE_TARGETS
 from tune_magics.records.jobs import TrainSettings
 from tune_magics.records.models import TrainPlan
-from tune_magics.store.files import remove
+from tune_magics.store.files import remove, scratch_beside
 from tune_magics.worker.kernels.batching import checkpoint_activations
 from tune_magics.worker.targets import lora_targets, saved_targets
 from tune_magics.worker.text.rendering import TokenSequence
+from tune_magics.worker.train.sharding import Shards
 from tune_magics.worker.vocabulary import CHUNK_ROWS, mean_row, saved_embeddings, vocabulary_layers
 
 TokenRows = dict[str, list[int]]
@@ -49,7 +51,7 @@ def untrained_rows(model: Any, sequences: Iterable[TokenSequence], special: Iter
     is_read, is_target = np.zeros((2, len(embedding.weight)), bool)
     for sequence in sequences:
         ids = np.asarray(sequence.ids)
-        is_read[ids] = is_target[ids[np.frombuffer(sequence.trained, bool)]] = True
+        is_read[ids[ids >= 0]] = is_target[ids[np.frombuffer(sequence.trained, bool)]] = True
     special = sorted(token for token in set(special) if token < len(is_read) and is_read[token])
     if not (written := _untrained(head.weight, [token for token in special if is_target[token]])):
         return {}
@@ -199,11 +201,14 @@ def _config_of(adapter: Path) -> dict[str, Any]:
     return json.loads((adapter / "adapter_config.json").read_bytes())
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def save_weights(model: Any, folder: Path, shards: Shards | None = None) -> None:
     if isinstance(model, PeftModel):
         # Left to decide whether to save frozen embeddings, peft would ask the hub.
         frozen = getattr(model, SAVES_EMBEDDINGS, False)
         model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=frozen)
+    elif shards:
+        with scratch_beside(folder) as scratch:
+            model.save_pretrained(folder, state_dict=shards.whole_weights(scratch))
     else:
         model.save_pretrained(folder)
     remove(folder / "README.md")  # peft's is a blank form.
@@ -214,11 +219,16 @@ def save_weights(model: Any, folder: Path) -> None:
             shutil.copymode(config, file)
 
 
-def restore_weights(model: Any, folder: Path) -> None:
+def restore_weights(model: Any, folder: Path, shards: Shards | None = None) -> None:
     """Put what `save_weights` wrote back into the model."""
     if isinstance(model, PeftModel):
         set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+        return
+    # Not straight from the files: transformers saves some weights under other names and shapes.
+    load = partial(
+        type(model).from_pretrained, folder, config=model.config, dtype=model.dtype, use_kernels=False
+    )
+    if shards:
+        shards.restore(load)
     else:
-        # Not straight from the files: transformers saves some weights under other names and shapes.
-        saved = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype, use_kernels=False)
-        model.load_state_dict(saved.state_dict())
+        model.load_state_dict(load().state_dict())

@@ -10,7 +10,7 @@ import torch
 
 from tune_magics.records.events import Validated
 from tune_magics.store.checkpoints import best_weights, complete
-from tune_magics.store.files import is_intact, write_checksums
+from tune_magics.store.files import is_intact, remove_partial_writes, scratch_beside, write_checksums
 from tune_magics.store.ownership import replacing_own
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.train.adapters import restore_weights, save_weights
@@ -20,20 +20,27 @@ from tune_magics.worker.train.schedule import is_clearly_worse
 OPTIMIZER, SCALER, VALIDATION = "optimizer.pt", "scaler.pt", "validation.json"
 
 
-def save_checkpoint(run: RunFolder, step: int, model: Any, optimizer: Any, scaler: Any) -> None:
-    folder = run.checkpoints / f"checkpoint-{step}"
-    save_weights(model, folder)
-    torch.save(optimizer.state_dict(), folder / OPTIMIZER)
+def save_checkpoint(run: RunFolder, step: int, setup: Setup, optimizer: Any, scaler: Any) -> None:
+    """It is the same however the model is sharded, so a run can resume on any number of devices."""
+    folder, shards = run.checkpoints / f"checkpoint-{step}", setup.shards
+    remove_partial_writes(run.checkpoints)
+    save_weights(setup.model, folder, shards)
+    with scratch_beside(folder) as scratch:
+        torch.save(shards.whole_optimizer(scratch) if shards else optimizer.state_dict(), folder / OPTIMIZER)
     if scaler:
         torch.save(scaler.state_dict(), folder / SCALER)
     complete(folder)
 
 
-def load_checkpoint(folder: Path, model: Any, optimizer: Any, scaler: Any) -> None:
+def load_checkpoint(folder: Path, setup: Setup, optimizer: Any, scaler: Any) -> None:
     """It may come from another device or precision, so the optimizer keeps its own settings."""
-    restore_weights(model, folder)
-    moments = torch.load(folder / OPTIMIZER, map_location="cpu", weights_only=True)["state"]
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    shards = setup.shards
+    restore_weights(setup.model, folder, shards)
+    in_parts = bool(shards and shards.learning)
+    moments = torch.load(folder / OPTIMIZER, map_location="cpu", weights_only=True, mmap=in_parts)["state"]
+    optimizer.load_state_dict(
+        optimizer.state_dict() | {"state": shards.own_moments(moments) if shards else moments}
+    )
     if scaler and (folder / SCALER).exists():
         scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
 
@@ -54,7 +61,7 @@ class BestWeights:
         wanted = setup.distributed.is_main and (setup.plan.tuning != "full" or setup.job.settings.keeps_best)
         if wanted and point.step > 0 and point.loss < (self._best.loss if self._best else math.inf):
             with replacing_own(self._run.path, self.folder.name) as scratch:
-                save_weights(setup.model, scratch)
+                save_weights(setup.model, scratch, setup.shards)
                 (scratch / VALIDATION).write_text(point.model_dump_json())
                 write_checksums(scratch)
             self._best = point

@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor
 Value = TypeVar("Value")
 
 BUCKET_NUMBERS = 2**24
+CHUNK_BYTES = 2**26
 TIMEOUT = timedelta(hours=3)  # One process may be downloading a model while the others wait.
 
 
@@ -28,11 +29,16 @@ class Distributed:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    restarts: int = 0
+    """How often the processes were started again because memory ran out."""
+    catch_up: Callable[[], None] = field(default=lambda: None)
+    """Called before each exchange. A sharded model's other processes may need this one until then."""
 
     @classmethod
-    def join(cls) -> "Distributed":
+    def join(cls, restarts: int) -> "Distributed":
         """In a process that torchrun started."""
-        joined = cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+        rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        joined = cls(rank, size, local_rank, restarts)
         if torch.cuda.is_available():
             torch.cuda.set_device(joined.local_rank)
         dist.init_process_group(backend(), timeout=TIMEOUT)
@@ -54,6 +60,7 @@ class Distributed:
     def total(self, *numbers: float) -> list[float]:
         if self.size == 1:
             return list(numbers)
+        self.catch_up()
         summed = torch.tensor(numbers, dtype=torch.float64, device="cuda" if backend() == "nccl" else "cpu")
         dist.all_reduce(summed)
         return summed.tolist()
@@ -62,6 +69,7 @@ class Distributed:
         """Every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
+            self.catch_up()
             dist.all_gather_object(values, value)
         return values
 
@@ -69,6 +77,7 @@ class Distributed:
         """Once a step. DDP's own hooks would need every process to take the same number of passes."""
         if self.size == 1:
             return
+        self.catch_up()
         bucket: list[Tensor] = []
         for weight in weights:
             if weight.grad is None:
@@ -87,18 +96,23 @@ class Distributed:
         """The main process's `value`, in every process."""
         box = [value]
         if self.size > 1:
+            self.catch_up()
             dist.broadcast_object_list(box)
         return box[0]
 
     def broadcast_folder(self, folder: Path | None, scratch: Path) -> Path | None:
-        """A copy of the main process's flat `folder`, because other machines need not share its disk."""
+        """The main process's flat `folder`, or on another machine a copy, since that need not share its disk."""
         files = self.broadcast(sorted(folder.iterdir()) if self.is_main and folder else [])
-        if self.size == 1 or not files:
-            return folder if self.is_main else None
+        if not files:
+            return None
+        is_beside_main = self.rank == self.local_rank
+        if all(self.gather(is_beside_main)):
+            return files[0].parent
         copy = Path(tempfile.mkdtemp(dir=scratch)) / files[0].parent.name
         copy.mkdir()
         for file in files:
-            content = self.broadcast(file.read_bytes() if self.is_main else b"")
-            if not self.is_main:
-                (copy / file.name).write_bytes(content)
-        return folder if self.is_main else copy
+            with file.open("rb") if is_beside_main else (copy / file.name).open("wb") as stream:
+                while chunk := self.broadcast(stream.read(CHUNK_BYTES) if self.is_main else b""):
+                    if not is_beside_main:
+                        stream.write(chunk)
+        return files[0].parent if is_beside_main else copy

@@ -1,6 +1,8 @@
 """The training job, from a run folder's request to its saved weights."""
 
 import tempfile
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,7 +14,7 @@ from tune_magics.base_models.four_bit import is_four_bit
 from tune_magics.errors import TuneError
 from tune_magics.planning.defaults import with_optimization
 from tune_magics.planning.estimates import plan_run, run_seconds
-from tune_magics.planning.memory import require_fit, room, smallest_pass, training_memory
+from tune_magics.planning.memory import Spread, require_fit, room, smallest_pass, training_memory
 from tune_magics.planning.methods import METHODS
 from tune_magics.planning.optimizers import OPTIMIZERS, choose_optimizer
 from tune_magics.records.events import Outcome, Planned
@@ -43,7 +45,9 @@ from tune_magics.worker.train.loop import run_loop
 from tune_magics.worker.train.loss import Loss, Setup
 from tune_magics.worker.train.rows import TrainingRows, prepare_rows, sequences_of
 from tune_magics.worker.train.saving import record_for_export, save_result
+from tune_magics.worker.train.sharding import OutOfStep, Shards
 from tune_magics.worker.train.trackers import require_trackers
+from tune_magics.worker.vision.seeing import show_images
 from tune_magics.worker.vocabulary import fit_embeddings, make_room
 
 ALONE = Distributed()
@@ -59,14 +63,20 @@ def train(run: RunFolder, events: EventWriter, stop: Stop, distributed: Distribu
     require_trackers(job)
     base = model_folder(job.model, events, weights=False)
     start = folder if (folder := checkpoints.starting_weights(run)).is_dir() else None
-    shape = loading.shape_of(loading.load_config(base, job), job.trust_remote_code)
+    config = loading.load_config(base, job)
+    shape = loading.shape_of(config, job.trust_remote_code)
     begun = run.history.plan if run.history.steps else None
     if begun:  # It stays the run that it was, whatever the defaults are now.
-        job = job.model_copy(update={"max_length": job.max_length or begun.max_length})
-    rows = prepare_rows(run, job, loading.load_tokenizer(start or base, job), shape, events)
+        settings = job.settings.model_copy(update={"image_size": begun.image_size})
+        job = job.model_copy(update={"max_length": job.max_length or begun.max_length, "settings": settings})
+    rows = prepare_rows(run, job, loading.load_tokenizer(start or base, job), config, shape, events)
     survey = Survey(device=timed(loading.detect_device(), TIMED_SECONDS), shape=shape, rows=rows.sizes())
     plan = distributed.broadcast(_plan(job, survey, begun, is_four_bit(base)))
+    if form := rows.renderer.format.images:
+        plan = plan.model_copy(update={"image_size": form.size})
     events.write(Planned(plan=plan))
+    if plan.shards > 1 and not job.shard:
+        events.notice(f"The model does not fit one device, so it is sharded over {plan.shards}.")
     unasked = choose_optimizer(job.settings.model_copy(update={"lr": None}))
     if not begun and plan.optimizer != unasked:
         events.notice(
@@ -84,9 +94,20 @@ def train(run: RunFolder, events: EventWriter, stop: Stop, distributed: Distribu
     rows = loss_class.prepared(run, rows, events)
 
     base = model_folder(job.model, events)
+    if features := form and loading.image_features(job, form, events, run):
+        # The processes of a machine each begin with their own share.
+        images = list(rows.images)
+        features.prepare([*images[distributed.local_rank :: job.devices], *images], events)
+        loading.release_memory()
     events.phase("Loading the model")
     set_seed(job.settings.seed)
-    bare = loading.load_weights(base, plan.device, plan.tuning, plan.precision, job.trust_remote_code)
+    shards = Shards(plan, config, job.trust_remote_code) if plan.shards > 1 else None
+    sharding = shards.loading if shards else nullcontext
+    bare = loading.load_weights(
+        base, plan.device, plan.tuning, plan.precision, job.trust_remote_code, sharding
+    )
+    if features:
+        show_images(bare, features)
     if start:
         fit_embeddings(bare, start)
     added = make_room(bare, rows.new_tokens)
@@ -97,11 +118,16 @@ def train(run: RunFolder, events: EventWriter, stop: Stop, distributed: Distribu
         _token_rows(run, bare, rows, added, plan, start, newest, events) if distributed.is_main else {}
     )
     model = make_trainable(bare, job.settings, plan, start, token_rows, checkpoint)
+    if shards:
+        shards.divide(bare)
+        distributed = replace(distributed, catch_up=shards.catch_up)
     batching, reason = choose_batching(bare, sequences_of(rows.train[:2]), rows.longest)
     if reason:
         events.notice(f"This model is trained on padded rows, which is slower, because {reason}.")
     budget = TokenBudget(plan.token_budget, smallest_pass(survey, job.settings), bare, events)
-    setup = Setup(job, plan, rows, model, bare, batching, budget, events, distributed)
+    if not all(budget.economise() for _ in range(distributed.restarts)):
+        raise MemoryError
+    setup = Setup(job, plan, rows, model, bare, batching, budget, events, distributed, shards)
 
     # On a CPU, trying the largest batch costs as much as a step, so it is left out where memory is ample.
     tight = training_memory(survey, job.settings, plan).total > room(survey, plan) / 2
@@ -109,11 +135,14 @@ def train(run: RunFolder, events: EventWriter, stop: Stop, distributed: Distribu
     with scratch:
         step, interrupted = run_loop(run, loss_class(setup), checkpoint, stop, try_largest)
     if distributed.is_main:
-        save_result(run, model, base, rows, plan, shape, step, events)
-        if plan.device.kind != "cpu" and not interrupted:
+        save_result(run, model, base, rows, plan, shape, step, events, shards)
+        # Later, one device alone could not load a model that had to be sharded.
+        if (shards or plan.device.kind != "cpu") and not interrupted:
             record_for_export(run, model, rows, events)
     elif distributed.local_rank == 0:
         events.notice("This machine helped to train. The weights are on the one with --node-rank 0.")
+    with suppress(OutOfStep):  # The weights are saved, and an export records what is missing.
+        distributed.catch_up()
     return "stopped" if interrupted else "succeeded"
 
 
@@ -171,8 +200,9 @@ def _plan(job: TrainRequest, survey: Survey, begun: TrainPlan | None, four_bit: 
         )
     if begun:
         settings = settings.model_copy(update={"tuning": begun.tuning, "optimizer": begun.optimizer})
-    plan = with_optimization(plan_run(settings, survey, job.devices), settings, begun)
-    require_fit(survey, settings, plan)
+    spread = Spread(job.devices, job.cluster.nnodes, job.shard)
+    plan = with_optimization(plan_run(settings, survey, spread), settings, begun)
+    require_fit(survey, settings, plan, spread)
     if plan.tuning == "qlora" and not loading.has_bitsandbytes():
         raise TuneError(
             "QLoRA needs bitsandbytes, which is not installed.", "Install it, or use --tuning lora."

@@ -5,6 +5,7 @@ A step's rows and random numbers follow from its number, so a checkpoint needs o
 
 import math
 import random
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from tune_magics.errors import TuneError
 from tune_magics.records.events import TRAINING, Began, Step, Validated
@@ -25,6 +27,8 @@ from tune_magics.store.checkpoints import step_of
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.loading import peak_memory
 from tune_magics.worker.process import Stop
+from tune_magics.worker.text.image_tokens import text_ids
+from tune_magics.worker.text.rendering import TokenSequence
 from tune_magics.worker.train.adapters import restore_weights
 from tune_magics.worker.train.checkpoints import BestWeights, load_checkpoint, save_checkpoint
 from tune_magics.worker.train.loss import Batch, Loss, Setup
@@ -71,9 +75,9 @@ def run_loop(
     with accelerating(plan) as accelerator:
         learner = Learner(loss, accelerator)
         if checkpoint:
-            load_checkpoint(checkpoint, setup.model, learner.optimizer, accelerator.scaler)
+            load_checkpoint(checkpoint, setup, learner.optimizer, accelerator.scaler)
             events.notice(f"Resumed from step {schedule.step}.")
-        trainable = sum(weight.numel() for weight in setup.learning)
+        trainable = sum(weight.numel() for weight in setup.model.parameters() if weight.requires_grad)
         events.write(Began(step=schedule.step, packed=setup.batching.packed, trainable_parameters=trainable))
 
         with setup.batching.active():
@@ -134,18 +138,23 @@ def run_loop(
                     with accelerator.autocast():
                         probes.ask(step.step, batch.samples)
                 if distributed.is_main and (is_last or schedule.checkpoint_due):
-                    save_checkpoint(run, step.step, setup.model, learner.optimizer, accelerator.scaler)
+                    save_checkpoint(run, step.step, setup, learner.optimizer, accelerator.scaler)
                     schedule.saved_at = schedule.elapsed
                     trackers.saved()
                     if not is_last:  # After the last step, the worker mirrors the whole run.
                         mirror.try_push(run, events)
         trackers.end()
+        distributed.catch_up()  # The last checkpoint may need every process's moments.
         learner.optimizer.state.clear()  # Room for recording the reference.
 
-    if not interrupted and (better := best.to_end_with(schedule.step, schedule.validations)):
-        restore_weights(setup.model, best.folder)
-        return better.step, False
-    return schedule.step, interrupted
+    better = None if interrupted else best.to_end_with(schedule.step, schedule.validations)
+    folder = best.folder if better else None
+    with tempfile.TemporaryDirectory(prefix="tune-magics-") as scratch:
+        if setup.shards:
+            folder = distributed.broadcast_folder(folder, Path(scratch))
+        if folder:
+            restore_weights(setup.model, folder, setup.shards)
+    return better.step if better else schedule.step, interrupted
 
 
 class Learner:
@@ -154,8 +163,10 @@ class Learner:
     def __init__(self, loss: Loss, accelerator: Any) -> None:
         self._loss, self._setup, self._accelerator = loss, loss.setup, accelerator
         self.optimizer = accelerator.prepare_optimizer(
-            make_optimizer(loss.setup.model, loss.setup.plan), device_placement=False
+            make_optimizer(loss.setup.model, loss.setup.plan, loss.setup.shards), device_placement=False
         )
+        if shards := loss.setup.shards:
+            shards.optimizer, shards.idle_pass = self.optimizer, self._idle_pass
 
     def batch(self, rows: Sequence[TrainingRow], step: int) -> Batch:
         self._setup.model.train()
@@ -170,7 +181,7 @@ class Learner:
         while True:
             measures = self._total(batch, setup.budget.fit(lambda: self._backward(batch, step)))
             setup.distributed.add_up_gradients(setup.learning)
-            grad_norm = self._accelerator.clip_grad_norm_(setup.learning, setup.plan.clip or math.inf).item()
+            grad_norm = self._clip_gradients()
             overflowed = scaler and math.isfinite(measures["loss"]) and not math.isfinite(grad_norm)
             if not overflowed or scaler.get_scale() <= 1:
                 break
@@ -184,6 +195,20 @@ class Learner:
             scaler.update(scaler.get_scale())
         self.optimizer.zero_grad()
         return measures, grad_norm
+
+    def _clip_gradients(self) -> float:
+        """Returns their norm before that."""
+        setup, most = self._setup, self._setup.plan.clip or math.inf
+        if not (setup.shards and (parts := setup.shards.learning)):
+            return self._accelerator.clip_grad_norm_(setup.learning, most).item()
+        self._accelerator.unscale_gradients()
+        whole, own = (
+            get_total_norm([weight.grad for weight in weights if weight.grad is not None]).item()
+            for weights in (setup.learning, parts)
+        )
+        norm = math.sqrt(whole**2 + setup.distributed.total(own**2)[0])
+        clip_grads_with_norm_([*setup.learning, *parts], most, torch.tensor(norm))
+        return norm
 
     def try_largest_step(self) -> None:
         """Run out of memory now, if ever, and not an hour in."""
@@ -205,13 +230,27 @@ class Learner:
     def _backward(self, batch: Batch, step: int, most_passes: int | None = None) -> dict[str, float]:
         self.optimizer.zero_grad()  # A try that ran out of memory or overflowed leaves gradients behind.
         self._seed(step)
-        found = []
+        found, shards = [], self._setup.shards
+        if shards:
+            shards.forget_gradients()
         for one_pass in batch.passes(self._setup.budget.tokens)[:most_passes] or [self._empty_pass]:
             with self._accelerator.autocast():
                 terms = one_pass()
             self._accelerator.backward(terms["loss"])
+            if shards:
+                shards.after_backward()
             found.append({name: term.detach() for name, term in terms.items()})
+        if shards:
+            shards.catch_up()
+            shards.take_gradients()
         return _added(found)
+
+    def _idle_pass(self) -> None:
+        batching, ids = self._setup.batching, text_ids(self._setup.rows.train[0].sequences[0].ids)
+        [one_pass] = batching.passes([TokenSequence.of(ids[:1], ids[-1:])], 2)
+        with self._accelerator.autocast():
+            loss = batching.summed_loss(self._setup.model, one_pass)
+        self._accelerator.backward(loss * 0)
 
     def _empty_pass(self) -> dict[str, torch.Tensor]:
         """The fp16 scaler needs gradients, even in a step with nothing to learn."""

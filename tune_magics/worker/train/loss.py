@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +21,7 @@ from tune_magics.worker.kernels.batching import Batching, TokenBudget
 from tune_magics.worker.text.rendering import TokenSequence
 from tune_magics.worker.train.distributed import Distributed
 from tune_magics.worker.train.rows import TrainingRow, TrainingRows, sequences_of
+from tune_magics.worker.train.sharding import Shards
 
 Terms = dict[str, Tensor]
 """A part of the step's "loss", and of any measures. The parts are added up over passes and processes."""
@@ -40,10 +41,13 @@ class Setup:
     budget: TokenBudget
     events: EventWriter
     distributed: Distributed
+    shards: Shards | None = None
 
     @cached_property
     def learning(self) -> list[Tensor]:
-        return [weight for weight in self.model.parameters() if weight.requires_grad]
+        """The weights that learn and that every process holds whole."""
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
+        return [weight for weight in weights if not self.shards or self.shards.own(weight) is weight]
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,8 @@ class SequenceLoss(Loss):
         self._reference = (
             [weight.detach().clone() for weight in setup.learning] if uses_reference(settings) else []
         )
+        if setup.shards and uses_reference(settings):
+            setup.shards.keep_reference()
         self._known: dict[int, tuple[TokenSequence, float]] = {}
         """The reference's log-probability of each answer so far, by its id, which is its own while it is held here."""
         for module in setup.model.modules():
@@ -136,7 +142,8 @@ class SequenceLoss(Loss):
         swap()
         model.eval()
         try:
-            yield
+            with self.setup.shards.as_reference() if self.setup.shards else nullcontext():
+                yield
         finally:
             swap()
             model.train(was_training)

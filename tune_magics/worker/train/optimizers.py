@@ -11,6 +11,7 @@ from transformers.trainer_pt_utils import get_parameter_names
 
 from tune_magics.planning.optimizers import OPTIMIZERS
 from tune_magics.records.models import TrainPlan
+from tune_magics.worker.train.sharding import Shards
 from tune_magics.worker.vocabulary import vocabulary_layers
 
 # These make a second parameter group. Checkpoints number their weights by group, so the split must not change.
@@ -19,7 +20,7 @@ NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_nor
 WHOLE_LR_SHARE = 0.1
 
 
-def make_optimizer(model: Any, plan: TrainPlan) -> torch.optim.Optimizer:
+def make_optimizer(model: Any, plan: TrainPlan, shards: Shards | None = None) -> torch.optim.Optimizer:
     facts = OPTIMIZERS[plan.optimizer]
     decayed = set(get_parameter_names(model, [torch.nn.LayerNorm], NEVER_DECAYED))
     by_token = {id(weight) for layer in vocabulary_layers(model).values() for weight in layer.parameters()}
@@ -33,7 +34,9 @@ def make_optimizer(model: Any, plan: TrainPlan) -> torch.optim.Optimizer:
             }
             share = next((share for part, share in shares.items() if part in name), 1)
             orthogonal = facts.orthogonalises and weight.ndim == 2 and id(weight) not in by_token
-            grouped.setdefault((name in decayed, share, orthogonal), []).append(weight)
+            grouped.setdefault((name in decayed, share, orthogonal), []).append(
+                shards.own(weight) if shards else weight
+            )
     groups = [
         {
             "params": weights,

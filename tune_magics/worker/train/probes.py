@@ -8,6 +8,7 @@ from tune_magics.data.sensitive import mask
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.events import Probed, Sample
 from tune_magics.records.examples import Conversation
+from tune_magics.records.images import in_words
 from tune_magics.worker.infer.generation import generate
 from tune_magics.worker.text.typed_tokens import TOKEN_BREAK
 from tune_magics.worker.train.loss import Setup
@@ -47,7 +48,10 @@ class Probes:
         for item in usable[:: max(1, len(usable) // DEFAULT_PROBES)][:DEFAULT_PROBES]:
             turn = rows.renderer.last_turn(item.example)
             assert turn.messages
-            asked, expected = turn.messages[-1]["content"], rows.renderer.answer_text(turn.answer_ids)
+            asked, expected = (
+                in_words(turn.messages[-1]["content"]),
+                rows.renderer.answer_text(turn.answer_ids),
+            )
             self._prompts.append(turn.prompt_ids)
             self._samples.append(Sample(prompt=asked.replace(TOKEN_BREAK, ""), answer="", expected=expected))
             longest = max(longest, len(turn.answer_ids))

@@ -8,6 +8,7 @@ import time
 import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, NoReturn
 
 import psutil
 
@@ -18,8 +19,20 @@ from tune_magics.store.files import remove, replacing
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.process import Stop, collect_seldom, explain_failure
 
+POLL_SECONDS = 0.5
+AGAIN = "out of memory"
+"""The key in torchrun's store, and then the message of each outcome, by which sharded processes ask for a new start."""
+
 
 def supervise(run: RunFolder, stop: Stop) -> Ended:
+    """One sharded process cannot retry a pass by itself, so all start again from the last checkpoint, more frugally."""
+    restarts = 0
+    while (ended := _attempt(run, stop, restarts)).message == AGAIN:
+        restarts += 1
+    return ended
+
+
+def _attempt(run: RunFolder, stop: Stop, restarts: int) -> Ended:
     job, began = run.job, run.history.began
     cluster = job.cluster
     environment = {"OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // job.devices))}
@@ -34,7 +47,7 @@ def supervise(run: RunFolder, stop: Stop) -> Ended:
     remove(_outcomes(run))
     command = [sys.executable, "-P", "-m", "torch.distributed.run", *meeting, f"--rdzv-id={cluster.rdzv_id}"]
     command += [f"--nnodes={cluster.nnodes}", f"--nproc-per-node={job.devices}"]
-    command += ["-m", __name__, str(run.path), str(os.getpid())]
+    command += ["-m", __name__, str(run.path), str(os.getpid()), str(restarts)]
     with ExitStack() as offer:
         own = offer.enter_context(handover.offering(handover.receive())) | {"PYTHONSAFEPATH": "1"}
         torchrun = subprocess.Popen(command, env=environment | dict(os.environ) | own)
@@ -47,6 +60,8 @@ def supervise(run: RunFolder, stop: Stop) -> Ended:
     reports = sorted(_outcomes(run).glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
     outcomes = [Ended.model_validate_json(file.read_bytes()) for file in reports]
     remove(_outcomes(run))
+    if again := [outcome for outcome in outcomes if outcome.message == AGAIN]:
+        return again[0]
     if failed := [outcome for outcome in outcomes if outcome.status == "failed"]:
         return failed[0]  # The others failed because this one did.
     if len(outcomes) < job.devices:
@@ -66,6 +81,46 @@ def _end_with(worker: psutil.Process) -> None:
     os._exit(1)
 
 
+def _report(run: RunFolder, ended: Ended) -> NoReturn:
+    with replacing(_outcomes(run) / f"{os.environ['LOCAL_RANK']}.json") as scratch:
+        scratch.write_text(ended.model_dump_json(), encoding="utf-8")
+    sys.stdout.flush()
+    os._exit(int(ended.status == "failed"))
+
+
+def _start_again_on_request(run: RunFolder, store: Any) -> None:
+    """From a thread, since the process itself waits for one that will not come."""
+    with suppress(RuntimeError):  # The store goes with the first machine's torchrun.
+        while not store.check([AGAIN]):
+            time.sleep(POLL_SECONDS)
+        _report(run, Ended(status="stopped", message=AGAIN))
+
+
+def _train(run: RunFolder, events: EventWriter, restarts: int) -> Ended:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    from tune_magics.worker.train.distributed import Distributed
+    from tune_magics.worker.train.job import train
+    from tune_magics.worker.train.sharding import OutOfStep
+
+    events.phase("Waiting for the other devices")
+    distributed = Distributed.join(restarts)
+    asking, watching = (TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])) for _ in range(2))
+    threading.Thread(target=_start_again_on_request, args=(run, watching), daemon=True).start()
+    try:
+        return Ended(status=train(run, events, Stop(run), distributed))
+    except OutOfStep:
+        traceback.print_exc()
+        asking.set(AGAIN, "")
+        time.sleep(60)  # The thread ends the process.
+        raise MemoryError from None
+    except Exception:
+        with suppress(RuntimeError):
+            if asking.check([AGAIN]):  # Another process has left for that reason.
+                return Ended(status="stopped", message=AGAIN)
+        raise
+
+
 def main() -> None:
     collect_seldom()
     handover.receive()
@@ -73,19 +128,11 @@ def main() -> None:
     threading.Thread(target=_end_with, args=(psutil.Process(int(sys.argv[2])),), daemon=True).start()
     events = EventWriter(run.events_file if local_rank == 0 else Path(os.devnull))
     try:
-        from tune_magics.worker.train.distributed import Distributed
-        from tune_magics.worker.train.job import train
-
-        events.phase("Waiting for the other devices")
-        ended = Ended(status=train(run, events, Stop(run), Distributed.join()))
+        ended = _train(run, events, int(sys.argv[3]))
     except Exception as error:
-        failure = explain_failure(error, run.path, run.log_file)
-        ended = Ended.by(failure)
+        ended = Ended.by(explain_failure(error, run.path, run.log_file))
         traceback.print_exc()
-    with replacing(_outcomes(run) / f"{local_rank}.json") as scratch:
-        scratch.write_text(ended.model_dump_json(), encoding="utf-8")
-    sys.stdout.flush()
-    os._exit(int(ended.status == "failed"))
+    _report(run, ended)
 
 
 if __name__ == "__main__":

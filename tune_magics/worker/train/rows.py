@@ -4,11 +4,13 @@ import random
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tune_magics import units
+from tune_magics.base_models.vision import tower_operations
 from tune_magics.errors import TuneError
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.base import Reporter
@@ -17,17 +19,20 @@ from tune_magics.records.examples import (
     Feedback,
     Located,
     Preference,
+    images_of,
     is_bare_prompt,
     per_answer,
     read_columns,
     read_examples,
 )
+from tune_magics.records.images import Image
 from tune_magics.records.jobs import Method, SurveyRequest, TrainRequest
 from tune_magics.records.models import ModelShape, RowSizes
 from tune_magics.records.reports import headline
 from tune_magics.store.checkpoints import starting_weights
 from tune_magics.store.runs import RunFolder
 from tune_magics.worker.kernels.prefix_tree import build_trees
+from tune_magics.worker.loading import image_format_for
 from tune_magics.worker.text.chat_format import apply_formatting
 from tune_magics.worker.text.corpus import (
     Rendered,
@@ -63,6 +68,8 @@ class TrainingRows:
     """Each row is a chosen and a rejected answer."""
     new_tokens: dict[int, list[int]] = field(default_factory=dict)
     """The tokens that the run adds, each with the ids that spelled it before."""
+    images: dict[Image, float] = field(default_factory=dict)
+    """Each with the operations that its features take."""
 
     @property
     def longest(self) -> int:
@@ -94,6 +101,7 @@ class TrainingRows:
             shared=(sum(lengths) - repeated - distinct) / max(len(sample) - len(steps), 1),
             attended=sum(length**2 / 2 for length in lengths) / len(sample),
             repeated=repeated / len(sample),
+            tower_operations=sum(self.images.values()),
         )
 
 
@@ -102,7 +110,12 @@ def sequences_of(rows: Sequence[TrainingRow]) -> list[TokenSequence]:
 
 
 def prepare_rows(
-    run: RunFolder, job: TrainRequest | SurveyRequest, tokenizer: Any, shape: ModelShape, reporter: Reporter
+    run: RunFolder,
+    job: TrainRequest | SurveyRequest,
+    tokenizer: Any,
+    config: Any,
+    shape: ModelShape,
+    reporter: Reporter,
 ) -> TrainingRows:
     method = job.method if isinstance(job, SurveyRequest) else job.settings.method
     parts = [list(read_examples(file)) for file in (run.train_file, run.val_file)]
@@ -111,8 +124,11 @@ def prepare_rows(
         for part in parts
     ]
     new_tokens = apply_formatting(tokenizer, job.formatting)
+    form = image_format_for(chain(*parts), config, job, asked := job.formatting.image_size)
+    if form and asked and abs(form.size - asked) > form.cell / 2:
+        reporter.notice(f"--image-size is {form.size:,}, the nearest that this model takes.")
     renderer = renderer_for(
-        tokenizer, [located for row in chats[0] for located in row], job.formatting.loss_on
+        tokenizer, [located for row in chats[0] for located in row], job.formatting.loss_on, form
     )
     rendered = render_all(
         renderer, [located for part in chats for row in part for located in row], shape.context, reporter
@@ -156,7 +172,11 @@ def prepare_rows(
         )
     train_examples, val_examples = ([group[0] for group in part] for part in grouped)
     paired = not METHODS[method].imitates and all(len(row.sequences) == 2 for row in train)
-    return TrainingRows(renderer, max_length, train, val, train_examples, val_examples, paired, new_tokens)
+    images = dict.fromkeys(image for row in train + val for image in images_of(row.example)) if form else {}
+    tower = {image: tower_operations(config, form, image) for image in images} if form else {}
+    return TrainingRows(
+        renderer, max_length, train, val, train_examples, val_examples, paired, new_tokens, tower
+    )
 
 
 def _answers_in_several_turns(example: Example) -> bool:

@@ -19,6 +19,8 @@ from tune_magics.worker.export.merged import restore_legacy_setting
 from tune_magics.worker.export.verify.on_rows import record_run
 from tune_magics.worker.train.adapters import save_weights
 from tune_magics.worker.train.rows import TrainingRows
+from tune_magics.worker.train.sharding import Shards
+from tune_magics.worker.vision.features import save_processor
 
 
 def save_result(
@@ -30,6 +32,7 @@ def save_result(
     shape: ModelShape,
     step: int,
     events: EventWriter,
+    shards: Shards | None = None,
 ) -> None:
     events.phase("Saving")
     remove_own(run.path, run.reference.name)  # It describes the weights that are about to be replaced.
@@ -40,9 +43,11 @@ def save_result(
         adapter.base_model_name_or_path = run.job.model.name  # Not this machine's cache folder.
         adapter.revision = None if run.job.model.local else run.job.model.revision
     with replacing_own(run.path, run.weights.name) as scratch:
-        save_weights(model, scratch)
+        save_weights(model, scratch, shards)
         tokenizer.save_pretrained(scratch)
         restore_legacy_setting(base, scratch)
+        if form := rows.renderer.format.images:
+            save_processor(base, form, scratch)
     _write(run.chat_format_file, rows.renderer.format)
     _write(run.provenance_file, provenance_of(run, base, plan, shape, step))
     events.write(Saved(step=step))

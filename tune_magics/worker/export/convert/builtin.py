@@ -36,7 +36,7 @@ OUTSIDE_LAYERS = {EMBEDDING: "token_embd.weight", "norm.weight": "output_norm.we
 IN_LAYER = re.compile(r"layers\.(\d+)\.(.+?)(\.weight|\.bias|)")
 # Towers for images and sound, and Qwen's layers that draft further tokens.
 NO_PART_OF_TEXT = re.compile(
-    r"(vision_tower|vision_embedder|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+    r"(vision_(tower|embedder|model)|visual|connector|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
     r"|.*rotary_emb\.inv_freq"
 )
 # Besides vectors, llama.cpp needs these in float32. Rounding a router would change which experts it picks.
@@ -100,7 +100,10 @@ def convert(model: TrainedModel, recording: Recording, *, untrained: bool = Fals
         )
     stacked = {part.name for parts in experts.values() for part in parts}
     for name, weight in weights.items():
-        for place in placements(name, weight.shape[0], config) if name not in stacked else ():
+        # Gemma 4's towers have tensors of no dimension.
+        for place in (
+            placements(name, weight.shape[0], config) if weight.shape and name not in stacked else ()
+        ):
             shape = place.shape or (place.count, *weight.shape[1:])
             exact = len(shape) == 1 or bool(FLOAT32.match(place.name))
             tensors.append(Tensor(place.name, shape, partial(_rows, weight, place, norm_offset), exact))

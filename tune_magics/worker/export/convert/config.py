@@ -27,7 +27,7 @@ def read_config(folder: Path) -> Config:
         if config["model_type"] in family.aliases:
             outer["model_type"] = config["model_type"]
             if family.auto_class != Family().auto_class:  # The head belongs to the wrapper.
-                outer["tie_word_embeddings"] = config.get("tie_word_embeddings", True)
+                outer["tie_word_embeddings"] = config.get("tie_word_embeddings", family.wrapper_ties)
             config |= text
         config = COMMON_DEFAULTS | family.gguf.defaults | config | outer
         if kinds := config.get("layer_types"):

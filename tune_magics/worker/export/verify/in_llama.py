@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from tune_magics.errors import TuneError
 from tune_magics.records.examples import Message
 from tune_magics.records.export import Agreement, Verification
+from tune_magics.records.models import ImageFormat
 from tune_magics.worker.export.convert.vocabulary import PROBE
 from tune_magics.worker.export.tensors import Floats
 from tune_magics.worker.export.verify.recording import (
@@ -27,6 +28,7 @@ from tune_magics.worker.export.verify.recording import (
     rows_to_compare,
 )
 from tune_magics.worker.infer.llama import Session, Vocabulary, open_session
+from tune_magics.worker.text.image_tokens import encode_with_images
 
 NOT_EXPORTED = (
     "No GGUF was kept, because it would not answer as the trained model does. "
@@ -55,7 +57,9 @@ def measure(
 ) -> Verification:
     outcomes, fits = [], fits_in_memory(path.stat().st_size)
     behaviours = rows_to_compare(recording, path.stat().st_size)
-    with open_session(path, _longest(recording)) as session:
+    with open_session(path, _longest(recording), sight=recording.sight) as session:
+        for seen in behaviours:
+            _require_images_alike(session, recording.cases[seen.case], prompt_ids_match)
         session.feed(recording.stop_ids[:1])  # Pages the file in before anything is timed.
         for done, seen in enumerate(behaviours):
             progress(done, len(behaviours))
@@ -80,13 +84,28 @@ def compare(
     path: Path, recording: Recording, progress: Callable[[int, int], None], lora: Path | None = None
 ) -> Agreement:
     """The predictions alone, which take one pass a row."""
-    with open_session(path, _longest(recording), lora) as session:
+    with open_session(path, _longest(recording), lora, recording.sight) as session:
 
         def last_logits(ids: list[int], count: int) -> Floats:
             session.rewind()
             return session.feed(ids, count)
 
         return agreement(recording, rows_to_compare(recording, path.stat().st_size), last_logits, progress)
+
+
+def _require_images_alike(session: Session, case: ReferenceCase, words_match: bool) -> None:
+    """We place an image's tokens ourselves. llama.cpp's own programs must come to the same prompt."""
+    if session.projector and words_match:
+        found, wanted = (
+            session.projector.own_ids(case.prompt_text),
+            [max(token, -1) for token in case.prompt_ids],
+        )
+        if found != wanted:
+            raise TuneError(
+                f"llama.cpp makes {len(found):,} tokens of a prompt with images, and training made {len(wanted):,}: "
+                f"{_describe(session.vocabulary, found, wanted)}.",
+                NOT_EXPORTED,
+            )
 
 
 def _longest(recording: Recording) -> int:
@@ -161,13 +180,16 @@ def require_stop(vocabulary: Vocabulary, terminator: int) -> None:
         raise TuneError(f"llama.cpp would not stop at {name}, which ends an answer.", NOT_EXPORTED)
 
 
-def require_prompt(vocabulary: Vocabulary, case: ReferenceCase) -> bool:
+def require_prompt(vocabulary: Vocabulary, case: ReferenceCase, images: ImageFormat | None = None) -> bool:
     """Fail unless the prompt gets the ids of training. False if it does only once its text is tidied."""
+
+    def tokenize(text: str, add_bos: bool = False) -> list[int]:
+        return encode_with_images(text, images, lambda piece: vocabulary.tokenize(piece, add_bos))
 
     def matches(text: str) -> bool:
         # A chat's BOS comes from its template. That of plain text is added, unless it is spelled out.
         choices = (False, True) if case.messages is None else (False,)
-        return any(vocabulary.tokenize(text, add_bos) == case.prompt_ids for add_bos in choices)
+        return any(tokenize(text, add_bos) == case.prompt_ids for add_bos in choices)
 
     text = _render(vocabulary, case, case.messages)
     if matches(text):
@@ -184,7 +206,7 @@ def require_prompt(vocabulary: Vocabulary, case: ReferenceCase) -> bool:
     stripped = case.messages and [_stripped(turn) for turn in case.messages]
     if matches(unicodedata.normalize("NFC", _render(vocabulary, case, stripped))):
         return False
-    difference = _describe(vocabulary, vocabulary.tokenize(text), case.prompt_ids)
+    difference = _describe(vocabulary, tokenize(text), case.prompt_ids)
     raise TuneError(f"llama.cpp's tokenizer gives other token ids for a prompt: {difference}.", NOT_EXPORTED)
 
 

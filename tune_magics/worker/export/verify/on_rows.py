@@ -20,6 +20,7 @@ from tune_magics.worker.export.verify.recording import ReferenceCase, fits_in_me
 from tune_magics.worker.export.verify.reference import load_mapped, record_reference, widen_on_use
 from tune_magics.worker.text.rendering import Renderer, TemplateRefusal
 from tune_magics.worker.text.typed_tokens import TOKEN_BREAK
+from tune_magics.worker.vision.seeing import show_images
 from tune_magics.worker.vocabulary import fit_embeddings
 
 REFERENCE_CASES = 32
@@ -41,6 +42,7 @@ def record_run(run: RunFolder, model: Any, renderer: Renderer, reporter: Reporte
             bool(held_out),
             scratch,
             reporter,
+            renderer.format.images,
         )
 
 
@@ -66,6 +68,8 @@ def _load(run: RunFolder, reporter: Reporter) -> tuple[Any, Any]:
         return loading.load_trained(run, reporter)
     reporter.phase("Loading the model")
     model = load_mapped(folder)
+    if form := run.chat_format.images:
+        show_images(model, loading.image_features(job, form, reporter, run))
     if run.has_adapter:
         fit_embeddings(model, run.weights)
         model = PeftModel.from_pretrained(model, run.weights, torch_device="cpu")

@@ -13,8 +13,11 @@ from safetensors.numpy import load_file, save
 
 from tune_magics.errors import TuneError, writing_to
 from tune_magics.records.examples import Message
-from tune_magics.records.export import Agreement
+from tune_magics.records.export import Agreement, Sight
+from tune_magics.records.images import IMAGES_FOLDER, image_files
+from tune_magics.records.models import ImageFormat
 from tune_magics.worker.export.tensors import Floats, damaged, read_json
+from tune_magics.worker.text.image_tokens import image_tokens
 
 VERSION = 1
 
@@ -53,6 +56,13 @@ class Recording:
     """For each linear layer, the mean square of each input."""
     stop_ids: list[int]
     held_out: bool
+    images: ImageFormat | None = None
+    mmproj: Path | None = None
+    """Not stored: the export that loads the recording knows it."""
+
+    @property
+    def sight(self) -> Sight | None:
+        return Sight(mmproj=self.mmproj, format=self.images) if self.mmproj and self.images else None
 
 
 def save_recording(recording: Recording, folder: Path) -> None:
@@ -65,6 +75,7 @@ def save_recording(recording: Recording, folder: Path) -> None:
         "version": VERSION,
         "held_out": recording.held_out,
         "stop_ids": recording.stop_ids,
+        "images": recording.images and recording.images.model_dump(),
         "cases": [asdict(case) for case in recording.cases],
         "behaviours": [
             {"case": seen.case, "greedy_ids": seen.greedy_ids, "greedy_limit": seen.greedy_limit}
@@ -81,7 +92,7 @@ def save_recording(recording: Recording, folder: Path) -> None:
         partial.replace(folder / "reference.json")
 
 
-def load_recording(folder: Path) -> Recording:
+def load_recording(folder: Path, mmproj: Path | None = None) -> Recording:
     index = read_json(folder / "reference.json")
     if index.get("version") != VERSION:
         raise TuneError(
@@ -89,7 +100,13 @@ def load_recording(folder: Path) -> Recording:
         )
     try:
         arrays = load_file(folder / "reference.safetensors")
+        if images := index.get("images") and ImageFormat(**index["images"]):
+            image_files.add_folder(folder.with_name(IMAGES_FOLDER))
+            for case in index["cases"]:
+                case["prompt_ids"] = image_tokens(images).renumbered(case["prompt_ids"], case["prompt_text"])
         return Recording(
+            images=images,
+            mmproj=mmproj,
             cases=[ReferenceCase(**case) for case in index["cases"]],
             behaviours=[
                 Behaviour(

@@ -14,6 +14,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from tune_magics.errors import TuneError
 from tune_magics.records.base import Reporter
 from tune_magics.records.export import Agreement
+from tune_magics.records.models import ImageFormat
 from tune_magics.worker.export.tensors import Floats, read_json
 from tune_magics.worker.export.verify.recording import (
     Behaviour,
@@ -25,7 +26,9 @@ from tune_magics.worker.export.verify.recording import (
 )
 from tune_magics.worker.export.weights import plain_name
 from tune_magics.worker.infer.generation import generate
-from tune_magics.worker.loading import auto_class, context_of, prefill_options
+from tune_magics.worker.loading import auto_class, context_of, detect_device, prefill_options
+from tune_magics.worker.vision.features import ImageFeatures
+from tune_magics.worker.vision.seeing import show_images
 
 # llama.cpp repeats these cases on a CPU for every file, so the budget is small even on a GPU.
 MAX_CASES, CASE_TOKENS = 12, 700
@@ -42,6 +45,7 @@ def record_reference(
     held_out: bool,
     folder: Path,
     reporter: Reporter,
+    images: ImageFormat | None = None,
 ) -> None:
     """Every case is kept for its token ids. The model runs on as many as the budget allows."""
     chosen = _within_budget(cases)
@@ -62,7 +66,7 @@ def record_reference(
             top_ids, top_logprobs = top.indices.int().cpu().numpy(), top.values.cpu().numpy()
             behaviours.append(Behaviour(index, top_ids, top_logprobs, answer[:limit], limit))
         importance = _importance(model, calibration, reporter)
-    save_recording(Recording(list(cases), behaviours, importance, list(stop_ids), held_out), folder)
+    save_recording(Recording(list(cases), behaviours, importance, list(stop_ids), held_out, images), folder)
 
 
 def _within_budget(cases: Sequence[ReferenceCase]) -> list[int]:
@@ -120,6 +124,8 @@ def measure_merged(
     if read_json(folder / "config.json").get("model_type") not in CONFIG_MAPPING_NAMES:
         return None
     model = widen_on_use(load_mapped(folder))
+    if recording.images:  # From the merged folder's own tower.
+        show_images(model, ImageFeatures(lambda: folder, recording.images, detect_device(), False, None))
 
     @torch.no_grad()
     def logits(ids: list[int], count: int) -> Floats:

@@ -23,7 +23,11 @@ POOR_KL, POOR_QLORA_KL = 0.3, 0.8
 
 def recording_for(model: TrainedModel, what: str, reporter: Reporter) -> Recording | None:
     """None, with a notice, if the run recorded no rows. A merged model or a GGUF LoRA is then made unverified."""
-    recording = load_recording(model.reference) if (model.reference / "reference.json").exists() else None
+    recording = (
+        load_recording(model.reference, model.mmproj)
+        if (model.reference / "reference.json").exists()
+        else None
+    )
     if recording and recording.behaviours:
         return recording
     reporter.notice(f"The run recorded no rows to compare with, so the {what} is unverified.")
@@ -72,7 +76,9 @@ class Verifier:
         self._reporter.phase("Checking the tokenizer in llama.cpp")
         with open_vocabulary(path) as vocabulary:
             require_stop(vocabulary, self._recording.stop_ids[0])
-            exact = [require_prompt(vocabulary, case) for case in self._recording.cases]
+            exact = [
+                require_prompt(vocabulary, case, self._recording.images) for case in self._recording.cases
+            ]
             difference = probe_difference(vocabulary, tokenizer)
         self._ids_match = all(exact)
         if not self._ids_match:

@@ -1,0 +1,1 @@
+"""Send a job to another machine, follow it there, and bring its results back."""

@@ -1,0 +1,1 @@
+"""Images in transformers: their features, and their way into the text model."""
