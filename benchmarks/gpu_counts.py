@@ -140,7 +140,7 @@ _rms_norm.register_autograd(
 @contextmanager
 def as_on_a_t4() -> Iterator[None]:
     with ExitStack() as stack:
-        for table in (MASK_CELLS, TILE_LOGITS, predictors.BATCH_ROWS):
+        for table in (MASK_CELLS, TILE_LOGITS, predictors.BATCH_ROWS, predictors.CHEAP_NODES):
             stack.enter_context(patch.dict(table, meta=table["cuda"]))
         stack.enter_context(patch.object(tree_attention, "scaled_dot_product_attention", efficient_attention))
         stack.enter_context(patch.object(fused, "rms_norm", lambda x, *_: _rms_norm(x)))

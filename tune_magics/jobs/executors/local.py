@@ -20,6 +20,8 @@ ENVIRONMENT_DEFAULTS = {
     # Otherwise glibc returns each step's tensors to the system, and the next step faults their pages in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    # Huge pages spare the processor most of its address look-ups while it reads the weights.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 

@@ -1,4 +1,8 @@
-"""The one generator: many prompts at a time, on any predictor, with a finished row's place given to the next."""
+"""The one generator: many prompts at a time, on any predictor, with a finished row's place given to the next.
+
+While a batch is too small to keep the device busy, an answer that repeats earlier text also tries what followed there, as
+a draft (prompt lookup). A drafted token is kept only if the model picks it too, so no answer changes.
+"""
 
 import functools
 import math
@@ -7,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +25,8 @@ LogProbabilities = NDArray[np.float32]
 # New rows wait until this share of the batch is free, so that their prompts go through the model together.
 REFILL_SHARE = 1 / 8
 CHAIN_NODES = 64
+REPEATS = (8, 4, 2)  # The lengths that are looked for, in tokens.
+MOST_REJECTED = 512
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,8 @@ class Predictor(ABC):
 
     batch_rows: int
     batch_tokens: int
+    cheap_nodes = 0
+    """A pass with so many nodes takes little longer than with one. Drafts fill it up."""
 
     @abstractmethod
     def predict(self, nodes: Sequence[Node]) -> Iterator[LogProbabilities]:
@@ -115,7 +124,34 @@ class _Row:
     """The tokens that it may come to hold."""
     start: Node
     tip: Node
+    text: str
+    """The prompt and the answer with a character for each token, since strings are quick to search."""
     answer: list[int] = field(default_factory=list)
+    draws: list[float] = field(default_factory=list)
+    """A random number for each place in the answer."""
+
+    def add(self, token: int) -> None:
+        self.answer.append(token)
+        self.tip, self.text = self.tip.after([token]), self.text + _as_text([token])
+
+    def next_draws(self, count: int) -> list[float]:
+        while len(self.draws) < len(self.answer) + count:
+            self.draws.append(self.chance.random())
+        return self.draws[len(self.answer) :][:count]
+
+    def draft(self, most: int) -> list[int]:
+        """What followed the last time that the text ended as it does now. A longer repeat earns a longer draft."""
+        most = min(most, self.question.max_tokens - len(self.answer) - 1)
+        for length in REPEATS if most > 0 else ():
+            if (start := self.text.rfind(self.text[-length:], 0, -1)) >= 0:
+                following = self.text[start + length :][: min(2 * length, most)].partition("\0")[0]
+                return [ord(character) - 1 for character in following]
+        return []
+
+
+def _as_text(tokens: Iterable[int]) -> str:
+    """An image's tokens, which are below zero, all become the null character."""
+    return "".join(chr(max(token + 1, 0)) for token in tokens)
 
 
 def generate_all(
@@ -145,20 +181,22 @@ def generate_all(
 
     waiting, going = deque(sorted(range(len(questions)), key=order)), list[_Row]()
 
-    def refill() -> None:
+    def forget() -> None:
         # The expected answer is kept too. Where the model gives just that, nothing is left to compute.
         ends = [node for row in going for node in (row.tip, row.start.after(row.question.expected[:-1]))]
         kept = with_ancestors([stem, *ends])
         for node in [stem, *kept]:
             node.children = {token: child for token, child in node.children.items() if child in kept}
         predictor.forget_all_but(kept)
+
+    def refill() -> None:
+        forget()
         first, room = len(going), predictor.batch_tokens - sum(row.size for row in going)
         while waiting and (not going or (len(going) < predictor.batch_rows and size(waiting[0]) <= room)):
             index = waiting.popleft()
-            start = stem.after(questions[index].prompt[len(opening) :])
-            going.append(
-                _Row(index, questions[index], random.Random(f"{seed} {index}"), size(index), start, start)
-            )
+            question, chance = questions[index], random.Random(f"{seed} {index}")
+            start = stem.after(question.prompt[len(opening) :])
+            going.append(_Row(index, question, chance, size(index), start, start, _as_text(question.prompt)))
             room -= size(index)
         if new := going[first:]:
             on_start([row.index for row in new], [row.start for row in new])
@@ -168,13 +206,18 @@ def generate_all(
             token in stop_ids for token in row.answer[-1:]
         )
 
-    filled = 0
+    filled = rejected = 0
     while waiting or going:
         try:
             if waiting and len(going) <= (1 - REFILL_SHARE) * filled:
                 refill()
                 filled = len(going)
-            _advance(predictor, [row for row in going if not has_ended(row)], temperature)
+            if rejected > MOST_REJECTED:
+                forget()
+                rejected = 0
+            rejected += _advance(
+                predictor, [row for row in going if not has_ended(row)], stop_ids, temperature
+            )
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or len(going) < 2:
                 raise
@@ -186,15 +229,30 @@ def generate_all(
         going[:] = [row for row in going if not has_ended(row)]
 
 
-def _advance(predictor: Predictor, rows: Sequence[_Row], temperature: float) -> None:
+def _advance(
+    predictor: Predictor, rows: Sequence[_Row], stop_ids: Collection[int], temperature: float
+) -> int:
+    """Lengthen each answer by one token or more. Returns how many drafted tokens were rejected."""
     free = [row for row in rows if not row.question.choose]
     held = [(row, row.question.choose) for row in rows if row.question.choose]
-    tokens = predictor.pick([row.tip for row in free], temperature, [row.chance.random() for row in free])
+    drafts = [row.draft(predictor.cheap_nodes // len(free) - 1) for row in free]
+    nodes, draws, rejected = list[Node](), list[float](), 0
+    for row, draft in zip(free, drafts, strict=True):
+        nodes += accumulate(draft, lambda node, token: node.after([token]), initial=row.tip)
+        draws += row.next_draws(len(draft) + 1)
+    picked = iter(predictor.pick(nodes, temperature, draws))
     distributions = predictor.predict([row.tip for row, _ in held])
-    tokens += [choose(row.answer, found) for (row, choose), found in zip(held, distributions, strict=True)]
-    for row, token in zip([*free, *(row for row, _ in held)], tokens, strict=True):
-        row.answer.append(token)
-        row.tip = row.tip.after([token])
+    for (row, choose), found in zip(held, distributions, strict=True):
+        row.add(choose(row.answer, found))
+    for row, draft in zip(free, drafts, strict=True):
+        tokens = list(islice(picked, len(draft) + 1))
+        kept = next(
+            (n for n, token in enumerate(draft) if token != tokens[n] or token in stop_ids), len(draft)
+        )
+        rejected += len(draft) - kept
+        for token in tokens[: kept + 1]:
+            row.add(token)
+    return rejected
 
 
 class OneSequence(Protocol):

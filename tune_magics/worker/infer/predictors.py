@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import psutil
@@ -27,22 +26,22 @@ from tune_magics.worker.infer.decoding import (
 from tune_magics.worker.kernels.batching import why_not_packable
 from tune_magics.worker.kernels.fused import fused_layers
 from tune_magics.worker.kernels.tiled_loss import head_logits
-from tune_magics.worker.kernels.tiles import Stack, Tiling, rounded_up, stacked, tile_nodes
+from tune_magics.worker.kernels.tiles import Pairs, Stack, Tiling, rounded_up, stacked, tile_nodes
 from tune_magics.worker.kernels.tree_attention import attending_over_trees
 from tune_magics.worker.text.rendering import TokenSequence
 
 PASS_NODES = 1024
 HEAD_ROWS = 64
 BATCH_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
+CHEAP_NODES = {"cpu": 16, "mps": 32, "cuda": 128}
 # Of the free memory. The rest is for a pass's activations, and for the cache's copy while it grows.
 CACHE_SHARE = 0.4
 # Copying a key into a tile costs about as much as attending to it from this many nodes.
 COPY_COST = 12
+# A pair of a query and a key costs this many times as much alone as in a tile.
+PAIR_COST = 4
 
 Slots = NDArray[np.int32]
-
-
-_passed_trial: WeakSet[Any] = WeakSet()
 
 
 def runs_on_trees(model: Any, sample: Sequence[TokenSequence], longest: int) -> bool:
@@ -50,11 +49,7 @@ def runs_on_trees(model: Any, sample: Sequence[TokenSequence], longest: int) -> 
     layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if not sample or not set(layers) <= set(ATTENTION_LAYERS):
         return False  # A recurrent layer's state cannot be kept for every node.
-    if model not in _passed_trial and why_not_packable(model, sample, longest):
-        return False
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") != "longrope":
-        _passed_trial.add(model)  # Only with that rope does the answer depend on the rows.
-    return True
+    return not why_not_packable(model, sample, longest, trust_trial=True)
 
 
 @contextmanager
@@ -94,7 +89,7 @@ class TreePredictor(Predictor):
         slot_bytes = (
             2 * (keys or config.num_hidden_layers * config.hidden_size) + config.hidden_size
         ) * model.dtype.itemsize
-        self.batch_rows = BATCH_ROWS[self._device.type]
+        self.batch_rows, self.cheap_nodes = BATCH_ROWS[self._device.type], CHEAP_NODES[self._device.type]
         self.batch_tokens = int(CACHE_SHARE * _free_memory(self._device) / slot_bytes)
         self.forget_all_but(())
 
@@ -201,6 +196,7 @@ class _CachedLayout:
     def __init__(self, paths: list[Slots], slots: Tensor, cache: _Cache, is_decoding: bool) -> None:
         self._paths, self._slots, self._cache, self._is_decoding = paths, slots, cache, is_decoding
         self._tilings: dict[int | None, Tiling] = {}
+        self._pairs: dict[int | None, Pairs | None] = {}
         self._later: list[Slots] = []
         self._only_sliding = False
 
@@ -220,22 +216,35 @@ class _CachedLayout:
         write = self._cache.write
         return write((layer, "keys"), self._slots, key), write((layer, "values"), self._slots, value)
 
+    def pairs(self, window: int | None) -> Pairs | None:
+        if self._is_decoding and window not in self._pairs:
+            paths, size, keys = self._tiles(window)
+            shares_little = sum(map(len, paths)) * PAIR_COST < sum(map(len, keys)) * (
+                min(size, len(paths)) + COPY_COST
+            )
+            self._pairs[window] = Pairs(list(map(torch.from_numpy, paths))) if shares_little else None
+        return self._pairs.get(window)
+
+    def _tiles(self, window: int | None) -> tuple[list[Slots], int, list[NDArray[Any]]]:
+        """The keys of each node, the nodes in a tile, and the keys of each tile."""
+        paths = [path[-window:] if window else path for path in self._paths]
+        if self._later and (window or not self._only_sliding):
+            paths = [np.concatenate(pair) for pair in zip(paths, self._later, strict=True)]
+        lengths = [len(path) for path in paths]
+        size = tile_nodes(sum(lengths) / len(paths), max(lengths), self._slots.device)
+        keys = [
+            np.flatnonzero(self._marks(paths[start : start + size]).any(0))
+            for start in range(0, len(paths), size)
+        ]
+        # Rows that share little are quicker with a tile each.
+        together = sum(map(len, keys)) * (min(size, len(paths)) + COPY_COST)
+        if self._is_decoding and sum(lengths) * (1 + COPY_COST) < together:
+            return paths, 1, list(paths)
+        return paths, size, keys
+
     def tiling(self, window: int | None) -> Tiling:
         if window not in self._tilings:
-            device, paths = self._slots.device, [path[-window:] if window else path for path in self._paths]
-            if self._later and (window or not self._only_sliding):
-                paths = [np.concatenate(pair) for pair in zip(paths, self._later, strict=True)]
-            lengths = [len(path) for path in paths]
-            size = tile_nodes(sum(lengths) / len(paths), max(lengths), device)
-            keys: list[NDArray[Any]] = [
-                np.flatnonzero(self._marks(paths[start : start + size]).any(0))
-                for start in range(0, len(paths), size)
-            ]
-            # Rows that share little are quicker with a tile each.
-            if self._is_decoding and sum(lengths) * (1 + COPY_COST) < sum(map(len, keys)) * (
-                min(size, len(paths)) + COPY_COST
-            ):
-                size, keys = 1, list(paths)
+            device, (paths, size, keys) = self._slots.device, self._tiles(window)
             tiles, stacks = torch.arange(len(paths)).split(size), []
             shapes = [(len(tile), len(seen)) for tile, seen in zip(tiles, keys, strict=True)]
             for numbers, count in stacked(shapes, device):

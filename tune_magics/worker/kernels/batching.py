@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -252,9 +253,13 @@ def padded_groups(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 PROBE_TOKENS = 16
+_passed_trial: WeakSet[Any] = WeakSet()
 
 
-def why_not_packable(model: Any, sample: Sequence[TokenSequence], longest: int) -> str | None:
+def why_not_packable(
+    model: Any, sample: Sequence[TokenSequence], longest: int, trust_trial: bool = False
+) -> str | None:
+    """With `trust_trial`, a model that has passed the trial batch once is not tried again."""
     config = model.config.get_text_config()
     if other := unpackable_layers(config):
         return f"its {' and '.join(other)} layers would carry one row into the next"
@@ -267,8 +272,9 @@ def why_not_packable(model: Any, sample: Sequence[TokenSequence], longest: int) 
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0):
         return "its position encoding changes with the longest row of a batch"
-    if not _agrees_with_separate_rows(model, sample):
+    if not (trust_trial and model in _passed_trial) and not _agrees_with_separate_rows(model, sample):
         return "a trial batch gave another loss or gradient when packed"
+    _passed_trial.add(model)
     return None
 
 

@@ -28,6 +28,7 @@ READ_ONE_INPUT = {"Attention": ("q_proj", "k_proj", "v_proj"), "MLP": ("gate_pro
 RECOMPUTE, PROJECTED = "tune_magics_recompute", "tune_magics_projected"
 # Where rms_norm is one kernel each way. Elsewhere it is many, and keeps their results.
 FUSED_NORM_DEVICES = ("cuda",)
+FEW_ROWS = 96
 
 Forward = Callable[..., Any]
 
@@ -47,6 +48,8 @@ def fused_layers(model: nn.Module, constant: bool = False) -> Iterator[None]:
         if siblings := [layer for layer in layers if layer in adapted]:
             changed |= dict.fromkeys(siblings, _Projections(siblings, constant))
     changed |= {layer: _Projections([layer], constant) for layer in adapted if layer not in changed}
+    if constant:
+        changed |= dict.fromkeys(filter(_is_fp32_on_cpu, modules), _few_rows)
     earlier = {module: vars(module).get("forward") for module in changed}
     for module, forward in changed.items():
         vars(module)["forward"] = _Fused(forward, module)
@@ -153,6 +156,19 @@ class _Projections:
             result.view(len(narrow), -1).addmm_(own, up.T, alpha=scale)
             results.append(result)
         return narrow, results
+
+
+def _is_fp32_on_cpu(module: Any) -> bool:
+    return type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32
+
+
+def _few_rows(layer: Any, x: Tensor) -> Tensor:
+    """For a few rows, MKL is up to three times as quick with the weight on the left."""
+    rows = x.flatten(0, -2)
+    if not 1 < len(rows) <= FEW_ROWS:
+        return linear(x, layer.weight, layer.bias)
+    result = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+    return result if layer.bias is None else result.add_(layer.bias)
 
 
 def _token_rows(layer: Any, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A mask over the whole tree would cost its size squared. A tile is a run of nodes
 them can see: its own nodes and the ancestors of its first. Tiles of like size are stacked into one batch.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -82,6 +83,28 @@ class Branches:
     most_keys: int
 
 
+class Pairs:
+    """Each query with a list of its own keys, for attention that reads them where they lie in a cache."""
+
+    def __init__(self, keys: Sequence[Tensor]) -> None:
+        self._keys = [own.long().sort().values for own in keys]
+        self._patterns: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
+
+    def pattern(self, heads: int, key_heads: int, slots: int) -> tuple[Tensor, Tensor]:
+        """A sparse matrix of queries (by node, then head) by keys (by head, then slot), and each entry's row."""
+        if (shape := (heads, key_heads, slots)) not in self._patterns:
+            starts = torch.arange(heads)[:, None] // (heads // key_heads) * slots
+            columns = torch.cat([(starts + own).flatten() for own in self._keys])
+            counts = torch.tensor([len(own) for own in self._keys]).repeat_interleave(heads)
+            parts = pad(counts.cumsum(0), (1, 0)), columns, torch.zeros(len(columns))
+            with warnings.catch_warnings(action="ignore"):  # torch calls this layout a beta.
+                matrix = torch.sparse_csr_tensor(
+                    *parts, (len(counts), key_heads * slots), check_invariants=False
+                )
+            self._patterns[shape] = matrix, torch.repeat_interleave(counts)
+        return self._patterns[shape]
+
+
 class Layout(Protocol):
     @property
     def branches(self) -> Branches | None:
@@ -91,6 +114,9 @@ class Layout(Protocol):
         """Whether this is one sequence, for which causal attention needs no mask."""
 
     def tiling(self, window: int | None) -> Tiling: ...
+
+    def pairs(self, window: int | None) -> Pairs | None:
+        """None unless the nodes share few keys, and need no gradient."""
 
     def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """All keys and values that the tiling refers to, given this pass's. Both are heads by nodes by size."""
@@ -171,6 +197,9 @@ class TreeLayout:
 
     def with_earlier(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return key, value
+
+    def pairs(self, window: int | None) -> None:
+        return None
 
     def is_plain(self, window: int | None) -> bool:
         return self._is_chain and self._longest <= (window or self._longest)

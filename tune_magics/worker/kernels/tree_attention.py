@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout as drop
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from tune_magics.planning.memory import KEPT_SCORES
-from tune_magics.worker.kernels.tiles import Branches, Layout
+from tune_magics.worker.kernels.tiles import Branches, Layout, Pairs
 
 IMPLEMENTATION = "tune_magics_tree"
 # With more keys than this, torch's CPU kernel catches up with plain products in fp32. In bf16 it never does.
@@ -57,10 +57,12 @@ def tree_attention(
     if fits_varlen and has_varlen(device, dtype) and tree_layout.branches:
         return _by_branches(query, key, value, tree_layout.branches, scale, sliding_window), None
 
-    tiling = tree_layout.tiling(sliding_window)
     key, value = tree_layout.with_earlier(module, key.squeeze(0), value.squeeze(0))
     if device.type == "cpu":
         key, value = key.contiguous(), value.contiguous()
+        if dtype == torch.float32 and (pairs := tree_layout.pairs(sliding_window)):
+            return _by_pairs(query, key, value, pairs, scale, softcap), None
+    tiling = tree_layout.tiling(sliding_window)
 
     def attend(number: int, rows: Tensor, key: Tensor = key, value: Tensor = value) -> Tensor:
         # The heads that share a key are taken as so many more queries, so that no key is repeated.
@@ -111,6 +113,24 @@ def _products(
     scores = (query * (scale / (softcap or 1))) @ key.transpose(2, 3)
     scores = scores.tanh() * softcap if softcap else scores
     return drop((scores + mask).softmax(-1).to(value.dtype), dropout) @ value
+
+
+def _by_pairs(
+    query: Tensor, key: Tensor, value: Tensor, pairs: Pairs, scale: float, softcap: float | None
+) -> Tensor:
+    """Copying each row's keys into a tile would take a CPU longer than attending to them. torch has this in fp32 only."""
+    heads, nodes = query.shape[1:3]
+    pattern, rows = pairs.pattern(heads, *key.shape[:2])
+    queries, ends = query.transpose(1, 2).flatten(0, 2), pattern.crow_indices()
+    scores = torch.sparse.sampled_addmm(
+        pattern, queries, key.flatten(0, 1).T, beta=0, alpha=scale / (softcap or 1)
+    ).values()
+    scores = scores.tanh() * softcap if softcap else scores
+    weights = (scores - torch.segment_reduce(scores, "max", offsets=ends).index_select(0, rows)).exp_()
+    sums = embedding_bag(
+        pattern.col_indices(), value.flatten(0, 1), ends[:-1], mode="sum", per_sample_weights=weights
+    )
+    return (sums / torch.segment_reduce(weights, "sum", offsets=ends)[:, None]).view(1, nodes, heads, -1)
 
 
 class _OneByOne(torch.autograd.Function):

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 
 from tune_magics.data.sensitive import mask
+from tune_magics.planning.defaults import has_short_answers
 from tune_magics.planning.methods import METHODS
 from tune_magics.records.events import Probed, Sample
 from tune_magics.records.examples import Conversation
@@ -15,6 +16,8 @@ from tune_magics.worker.train.loss import Setup
 
 DEFAULT_PROBES = 3
 ANSWER_TOKENS = 48
+# Of answers that are too long to show whole. A CPU takes seconds for these.
+OPENING_TOKENS_ON_CPU = 24
 SHOWN_CHARACTERS = 600
 # Probing waits until training has had this many times as long, and at least a few seconds.
 TRAINING_PER_PROBE, SHORTEST_PAUSE = 20, 5.0
@@ -56,6 +59,8 @@ class Probes:
             self._samples.append(Sample(prompt=asked.replace(TOKEN_BREAK, ""), answer="", expected=expected))
             longest = max(longest, len(turn.answer_ids))
         self._answer_tokens = min(longest + 12, ANSWER_TOKENS)
+        if self._setup.plan.device.kind == "cpu" and not has_short_answers(rows.sizes()):
+            self._answer_tokens = OPENING_TOKENS_ON_CPU
 
     def due(self, step: int) -> bool:
         spaced = step - self._last_step >= (self._setup.plan.steps or 0) / MOST_PROBINGS
