@@ -4,7 +4,8 @@ WHEELS := $(CACHE)/wheels-with-images
 BIN := .venv/bin
 NODE := labextension/node_modules/.package-lock.json
 # One thread each, or two workers on two cores would spend their time waiting for each other.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+# The tests start hundreds of processes, which must not each compile the package again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 # For development only. Users keep whatever torch their host has.
 TORCH ?= torch==2.13.0
@@ -12,7 +13,7 @@ LLAMA := llama-cpp-python==0.3.38
 # Halves the compile time where there is no prebuilt wheel, and decodes as fast.
 LLAMA_CMAKE_ARGS ?= -DCMAKE_CXX_FLAGS_RELEASE=-O1
 
-.PHONY: demo lab setup test test-fast lint js docs test-tools
+.PHONY: demo lab setup libraries llama-wheel test test-fast lint js docs test-tools
 
 demo: setup
 	$(BIN)/python notebooks/demo.py
@@ -26,13 +27,19 @@ setup: .venv/.ready
 # Even an editable install copies the JupyterLab plugin, so a new build of it is installed again.
 .venv/.ready: pyproject.toml labextension/prebuilt/package.json
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	ls "$(WHEELS)"/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
-		CMAKE_ARGS="$(LLAMA_CMAKE_ARGS)" $(BIN)/pip wheel --no-deps --no-cache-dir --wheel-dir "$(WHEELS)" $(LLAMA)
-	$(BIN)/pip install --quiet --find-links "$(WHEELS)" $(LLAMA) --editable ".[llama,documents,kaggle,dev]"
+	$(MAKE) -j2 libraries llama-wheel
+	$(BIN)/pip install --quiet --find-links "$(WHEELS)" $(subst ==,[server]==,"$(LLAMA)")
 	$(BIN)/python -c "import llama_cpp.mtmd_cpp" || \
 		$(BIN)/pip install --quiet --force-reinstall --no-deps --no-index --find-links "$(WHEELS)" $(LLAMA)
 	touch $@
+
+libraries:
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[documents,kaggle,dev]"
+
+llama-wheel:
+	ls "$(WHEELS)"/$(subst ==,-,$(subst -,_,$(LLAMA)))-*.whl 2>/dev/null || \
+		MAKEFLAGS= CMAKE_ARGS="$(LLAMA_CMAKE_ARGS)" $(BIN)/pip wheel --no-deps --no-cache-dir --wheel-dir "$(WHEELS)" $(LLAMA)
 
 $(NODE): labextension/package-lock.json
 	cd labextension && npm ci --no-audit --no-fund
@@ -53,7 +60,8 @@ lint: setup $(NODE)
 test-fast: setup
 	$(PYTEST) -m "not slow"
 
-test: lint test-tools
+test:
+	$(MAKE) -j3 lint test-tools
 	PATH="$(CURDIR)/$(BIN):$(CACHE)/ollama/bin:$$PATH" $(PYTEST) --durations=15
 
 # Chromium, OpenSSH, Slurm, Ollama and llama-server. Where they cannot be installed, their tests skip and say so; in CI they fail.

@@ -32,9 +32,6 @@ from tune_magics.store.folders import AnswersFolder
 from tune_magics.store.job_folder import JobFolder
 from tune_magics.store.runs import RunFolder
 
-SAVING_SECONDS = 600
-"""Of a time limit, this much, or at most a fifth, is kept for saving and for handing the result back."""
-
 
 class NewLines:
     def __init__(self, path: Path, start: int) -> None:
@@ -148,15 +145,10 @@ class Agent:
         self._echo()
         if self._is_stopping:
             return
-        machine, limit = self._machine, self._manifest.seconds
-        if isinstance(machine, SlurmCluster):
-            is_late = signal.SIGUSR1 in self._signals
-            if is_late and self._progress is not None:
-                machine.queue(self._progress)  # Now, in case saving outlasts the limit.
-                self._goes_on = True
-        else:
-            spent = time.time() - float(os.environ["TUNE_BOOTED"])
-            is_late = limit is not None and spent > limit - min(SAVING_SECONDS, limit / 5)
+        machine = self._machine
+        is_late = machine.is_near_limit(self._manifest.seconds, self._signals)
+        # Now, in case saving outlasts the limit.
+        self._goes_on = is_late and self._progress is not None and machine.queue_successor(self._progress)
         if is_late and not self._goes_on:
             self.notice("The job was stopped before its time limit. time= in the target sets another.")
         if is_late or self._signals or machine.is_asked_to_stop():

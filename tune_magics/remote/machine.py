@@ -1,8 +1,10 @@
 """What every target can do with one job."""
 
+import os
 import pkgutil
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +20,8 @@ MACHINES = {
     "kaggle": "tune_magics.remote.kaggle_kernels:KaggleKernels",
 }
 RESULT = "result.zip"
+SAVING_SECONDS = 600
+"""Of a time limit, this much, or at most a fifth, is kept for saving and for handing the result back."""
 
 State = Literal["absent", "active", "ended"]
 """Absent: nothing runs and nothing is left to fetch."""
@@ -86,6 +90,14 @@ class Machine(ABC):
 
     def is_asked_to_stop(self) -> bool:
         return Path("stop").exists()
+
+    def is_near_limit(self, seconds: float | None, signals: Collection[int]) -> bool:
+        spent = time.time() - float(os.environ["TUNE_BOOTED"])
+        return seconds is not None and spent > seconds - min(SAVING_SECONDS, seconds / 5)
+
+    def queue_successor(self, progress: str) -> bool:
+        """Have another job go on when this one ends. False if the target has no queue."""
+        return False
 
     def deliver(self, result: Path) -> None:  # noqa: B027
         """Put the result where `fetch` finds it."""

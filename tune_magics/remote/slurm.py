@@ -5,8 +5,10 @@ import math
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from tune_magics.errors import TuneError
@@ -23,6 +25,13 @@ FLAGS = {"cpus": "cpus-per-task"} | {
 
 class SlurmCluster(SshMachine):
     has_own_gpus = True
+
+    def is_near_limit(self, seconds: float | None, signals: Collection[int]) -> bool:
+        return signal.SIGUSR1 in signals
+
+    def queue_successor(self, progress: str) -> bool:
+        self.queue(progress)
+        return True
 
     def deliver(self, result: Path) -> None:
         """A successor may have been queued just before the job finished."""

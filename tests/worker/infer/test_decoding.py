@@ -8,9 +8,9 @@ import torch
 
 from tests.tiny import tiny_model
 from tests.worker.export.making import Notes, train_tiny
-from tests.worker.kernels.test_packing import sequences, with_adapter
+from tests.worker.kernels.test_packing import FAMILIES, sequences, with_adapter
 from tune_magics.worker.export.job import export_ggufs
-from tune_magics.worker.infer import llama
+from tune_magics.worker.infer import decoding, llama, predictors
 from tune_magics.worker.infer.decoding import Node, Predictor, Question, SequencePredictor, generate_all
 from tune_magics.worker.infer.generation import generate
 from tune_magics.worker.infer.predictors import open_predictor
@@ -37,7 +37,7 @@ def test_a_finished_row_makes_room_for_the_next_and_no_answer_changes(temperatur
 
     def answers(rows):
         with open_predictor(model, sequences(), 64) as predictor:
-            predictor.batch_rows, sizes = rows, passes_of(model)
+            predictor.batch_rows, predictor.cheap_nodes, sizes = rows, 0, passes_of(model)
             return (
                 dict(generate_all(predictor, asked, [], temperature, seed=1)),
                 len(sizes),
@@ -48,6 +48,54 @@ def test_a_finished_row_makes_room_for_the_next_and_no_answer_changes(temperatur
     assert alone == together and [len(alone[n]) for n in range(32)] == [q.max_tokens for q in asked]
     assert passes < 60  # Batches that wait for their longest row take 120.
     assert held < 150  # Of 172 nodes.
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_drafts_save_passes_and_change_no_answer(temperature, monkeypatch):
+    monkeypatch.setattr(decoding, "MOST_REJECTED", 3)
+    model = tiny_model().eval()
+    asked = [Question([n, 0, 1, 1, 0, 1], [], 60) for n in (20, 20, 21)]
+
+    def answers(cheap_nodes):
+        with (
+            open_predictor(model, sequences(), 64) as predictor,
+            # With two tokens to choose from, answers repeat themselves, and many drafts are wrong.
+            model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :2]),
+        ):
+            predictor.cheap_nodes, sizes = cheap_nodes, passes_of(model)
+            return dict(generate_all(predictor, asked, [], temperature, seed=1)), len(sizes)
+
+    (plain, plain_passes), (drafted, passes) = answers(0), answers(32)
+    assert drafted == plain and passes < 0.75 * plain_passes
+
+
+def test_a_draft_ends_at_a_stop_token_and_before_an_image():
+    class Counting(Predictor):
+        batch_rows, batch_tokens, cheap_nodes = 1, 100, 16
+        predict = forget_all_but = lambda self, nodes: iter(())
+
+        def pick(self, nodes, temperature, draws):
+            asked.append([node.token for node in nodes])
+            return [node.token + 1 for node in nodes]
+
+    asked = []
+    assert dict(generate_all(Counting(), [Question([1, 2, 3, 4, 5, -1, 1, 2], [], 9)], [4])) == {0: [3, 4]}
+    assert asked == [[2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_rows_that_share_little_read_their_keys_in_place_with_the_same_result(family, monkeypatch):
+    model = tiny_model(family, **FAMILIES[family]).eval()
+    rows = [list(range(10 * n, 11 * n + 20)) for n in range(1, 9)]
+    with open_predictor(model, sequences(), 64) as predictor:
+        root = Node()
+        list(predictor.predict([root.after(row[:-1]) for row in rows]))
+        monkeypatch.setattr(predictors, "Tiling", None)
+        found = np.array(list(predictor.predict([root.after(row) for row in rows])))
+    model.set_attn_implementation("eager")
+    with torch.no_grad():
+        expected = torch.stack([model(torch.tensor([row])).logits[0, -1] for row in rows]).log_softmax(-1)
+    assert found == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 def test_samples_follow_the_models_probabilities_and_share_their_prompt():

@@ -54,6 +54,11 @@ def save_processor(base: Path, form: ImageFormat, folder: Path) -> None:
         (folder / whole.name).write_text(json.dumps(stored, indent=2), encoding="utf-8")
 
 
+def _rows(output: Any) -> Tensor:
+    layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return torch.cat([torch.cat([part.flatten(0, -2) for part in layer]) for layer in layers], 1)
+
+
 class ImageFeatures:
     """The tower is loaded apart from the text model, and only if some image's features are not in `folder`."""
 
@@ -101,10 +106,14 @@ class ImageFeatures:
         device = torch.device(self._device.kind)
         given = {name: inputs[name].to(device) for name in TOWER_INPUTS if name in inputs}
         given["pixel_values"] = given["pixel_values"].to(self._dtype)
+        parts = [given]
+        if self.format.tile:  # One at a time, their activations fit a processor's cache.
+            tiles = range(given["pixel_values"].shape[1])
+            parts = [{name: whole[:, [tile]] for name, whole in given.items()} for tile in tiles]
         with without_autocast(device):
-            output = tower.get_image_features(**given, return_dict=True)
-        layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        features = torch.cat([torch.cat([part.flatten(0, -2) for part in layer]) for layer in layers], 1)
+            features = torch.cat(
+                [_rows(tower.get_image_features(**part, return_dict=True)) for part in parts]
+            )
         if self.format.size == self.format.tile:
             features = features.repeat(2, 1)
         if len(features) != own.tokens:
