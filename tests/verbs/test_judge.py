@@ -149,3 +149,15 @@ def test_two_runs_are_compared_row_by_row(colour_run, train, tiny_base, capsys):
             train(colour_rows(), model=tiny_base, max_steps=1), ROWS, base=False, **QUICK
         )._view.notices
     )
+
+
+@pytest.mark.slow
+def test_a_confidential_runs_rows_go_only_to_an_address_that_is_known_to_be_private(train, tiny_base, judge):
+    run = train(ROWS, model=tiny_base, max_steps=1, probes=[], classification="confidential")
+    unknown = judge.url.replace("127.0.0.1", "127.1")  # The same server, by a name that proves nothing.
+    for option in ("judge", "against"):
+        with pytest.raises(tune.TuneError, match=r"confidential, so it is not sent to 127\.1"):
+            tune.evaluate(run, ROWS, **{option: unknown}, **QUICK)
+    assert not judge.asked
+    tune.evaluate(run, ROWS[:1], judge=judge.url, rubric="Right?", base=False, **QUICK)
+    assert judge.asked

@@ -28,6 +28,8 @@ MASK_CELL_BYTES = 12
 MOST_GATHERED = 5
 # Attention by plain products keeps its scores for up to this many keys, and computes longer ones again.
 KEPT_SCORES = 1024
+# With more keys than this, torch's CPU kernel catches up with plain products in fp32. In bf16 it never does.
+FP32_PRODUCT_KEYS = 256
 NF4_BYTES = 0.52
 # Freed blocks that the allocator holds on to, because steps differ in size.
 SLACK = 1.35
@@ -183,9 +185,8 @@ def training_memory(survey: Survey, settings: TrainSettings, plan: TrainPlan) ->
 
     packed = shape.packable
     # Some steps are larger than the mean, and so is a pass of the validation rows.
-    tokens = min(
-        plan.token_budget, max(1.2 * step_tokens(rows, settings, packed, plan.devices), rows.longest)
-    )
+    usual = step_tokens(rows, settings, packed, plan.devices)
+    tokens = min(plan.token_budget, max(usual + 0.2 * (usual - rows.shared * packed), rows.longest))
     activations = tokens * token_bytes(survey, settings, plan) + 12 * TILE_LOGITS[kind]
     activations += MASK_CELL_BYTES * min(tokens * rows.longest, MASK_CELLS[kind])
     activations += expert_copy_bytes(shape, settings, plan, width)
@@ -218,7 +219,11 @@ def token_bytes(survey: Survey, settings: TrainSettings, plan: TrainPlan) -> flo
     if widened:  # The norms' inputs are fp32, and a rescaled input cannot be computed again.
         kept += 10 * shape.hidden + shape.attention_width + shape.intermediate
     if packed and survey.device.kind != "cuda":
-        kept += shape.attention_width / 64 * min(1.3 * depth, KEPT_SCORES)  # A score for each head and key.
+        # A score for each head and key. The nodes of a shared prompt see half of it on average.
+        in_prompt = min(rows.shared / max(step_tokens(rows, settings, packed, plan.devices), 1), 1)
+        seen = 1.3 * (depth - in_prompt * rows.longest / 2)
+        most = FP32_PRODUCT_KEYS if width == 4 and survey.device.kind == "cpu" else KEPT_SCORES
+        kept += shape.attention_width / 64 * min(seen, most)
     fused = plan.tuning in ("lora", "qlora") and not settings.dropout
     layer = SLACK * (
         kept * width if fused and packed else kept * width + 4 * (8 * shape.hidden + 3 * shape.intermediate)

@@ -78,12 +78,14 @@ class Hosted:
     def client(self) -> HostedModel:
         return HostedModel(self.endpoint, self.key_variable, _key(self.key_variable))
 
-    def require_trusted_with(self, run: RunFolder | None) -> None:
-        """Before it is asked a run's rows. Only an address of this machine or its network is known to be the user's."""
-        host = urlsplit(self.endpoint.url).hostname or ""
-        with suppress(ValueError):
-            host = "localhost" if ipaddress.ip_address(host).is_private else host
-        if run and host != "localhost" and (classification := _of_run(run)) in ("confidential", "restricted"):
+
+def require_trusted(endpoint: Endpoint, *runs: RunFolder | None) -> None:
+    """Before it is shown their rows or answers. Only an address of this machine or its network is known to be the user's."""
+    host = urlsplit(endpoint.url).hostname or ""
+    with suppress(ValueError):
+        host = "localhost" if ipaddress.ip_address(host).is_private else host
+    for run in filter(None, runs):
+        if host != "localhost" and (classification := _of_run(run)) in ("confidential", "restricted"):
             raise TuneError(
                 f"The data of run {run.id} is {classification}, so it is not sent to {host}.",
                 "Give a server of your own by its address in your network, or through a tunnel.",

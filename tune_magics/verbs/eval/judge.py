@@ -19,10 +19,11 @@ from tune_magics.scoring.metrics import Metric, Verdict, explained, said
 from tune_magics.store.folders import evaluations_home
 from tune_magics.store.memo import Memo
 from tune_magics.store.resolve import Kind
-from tune_magics.store.runs import cache_key
+from tune_magics.store.runs import RunFolder, cache_key
 from tune_magics.verbs.answering import Subject, answers_of
 from tune_magics.verbs.eval.inputs import EvalOptions
 from tune_magics.verbs.importing import resolve_or_import
+from tune_magics.verbs.remote import require_trusted
 
 KEY_VARIABLE = "TUNE_JUDGE_KEY"
 HOSTED_TOKENS = 2048  # With room for a judge that reasons first.
@@ -31,7 +32,8 @@ LOCAL_TOKENS = 128
 Chat = list[Message]
 
 
-def find_judge(options: EvalOptions) -> "Judge | None":
+def find_judge(options: EvalOptions, *runs: RunFolder | None) -> "Judge | None":
+    """`runs` are those whose answers it will see."""
     if options.judge is None:
         if options.rubric is not None or options.judge_model is not None:
             raise TuneError("--rubric and --judge-model are for a judge.", "Name one: --judge MODEL_OR_URL")
@@ -44,6 +46,7 @@ def find_judge(options: EvalOptions) -> "Judge | None":
         return Judge(Subject.of(reference, options.trust_remote_code, options.remote), options)
     adopt_secret(KEY_VARIABLE)
     endpoint = endpoint_at(reference.url, options.judge_model or "", KEY_VARIABLE)
+    require_trusted(endpoint, *runs)
     return Judge(endpoint if endpoint.model else _with_only_model(endpoint), options)
 
 

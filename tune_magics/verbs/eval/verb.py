@@ -27,6 +27,7 @@ from tune_magics.verbs.eval.judge import Judge, find_judge
 from tune_magics.verbs.eval.result import Evaluation, EvalView, store_evaluation
 from tune_magics.verbs.eval.scorers import ScorerMemos
 from tune_magics.verbs.options import read_schema
+from tune_magics.verbs.remote import require_trusted
 from tune_magics.verbs.verb import verb
 
 RECORDED_OPTIONS = (
@@ -99,7 +100,8 @@ def score(options: EvalOptions) -> Scored:
     subject = find_subject(
         options.target, "evaluate", options.trust_remote_code, "an endpoint", remote=options.remote
     )
-    base, judge, scorers = _compared_with(options, subject), find_judge(options), ScorerMemos(options.fresh)
+    base, scorers = _compared_with(options, subject), ScorerMemos(options.fresh)
+    judge = find_judge(options, subject.run, base.run if base else None)
     rival = base if options.against is not None else None
     training = Training(subject.run)
     general = general_cases() if options.forgetting and subject.run else []
@@ -195,7 +197,7 @@ def _compared_with(options: EvalOptions, subject: Subject) -> Subject | None:
         options.against, "compare with", options.trust_remote_code, "an endpoint", remote=options.remote
     )
     if rival.hosted:
-        rival.hosted.require_trusted_with(subject.run)
+        require_trusted(rival.hosted.endpoint, subject.run)
     return rival
 
 

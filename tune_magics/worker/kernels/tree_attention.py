@@ -14,12 +14,10 @@ from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from tune_magics.planning.memory import KEPT_SCORES
+from tune_magics.planning.memory import FP32_PRODUCT_KEYS, KEPT_SCORES
 from tune_magics.worker.kernels.tiles import Branches, Layout, Pairs
 
 IMPLEMENTATION = "tune_magics_tree"
-# With more keys than this, torch's CPU kernel catches up with plain products in fp32. In bf16 it never does.
-FP32_PRODUCT_KEYS = 256
 
 
 def tree_attention(
