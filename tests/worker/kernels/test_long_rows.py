@@ -109,6 +109,7 @@ class Largest(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
         for part in filter(torch.is_tensor, tree_leaves(result)):
+            part = part.values() if part.is_sparse_csr else part
             self.size = max(self.size, part.untyped_storage().nbytes() // part.element_size())
         return result
 
